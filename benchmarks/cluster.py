@@ -13,7 +13,6 @@ import grpc
 import psutil
 
 from benchmarks.load import made_up_ops, serialized
-from collector.model.batches import cut
 from collector.model.events import StepId
 from collector.model.recording import Recording, Step
 from collector.proto.v1.ingest_pb2 import Ack
@@ -21,6 +20,7 @@ from collector.store.jetstream.connection import connect, patiently
 from collector.store.jetstream.journal import NatsJournal
 from collector.store.jetstream.objects import Objects
 from collector.store.jetstream.roster import Roster
+from collector.wire.batches import cut
 from tests.clusters import queries, running_cluster, serving
 from tests.daemons import wait_until
 

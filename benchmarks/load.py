@@ -3,11 +3,11 @@
 import numpy as np
 
 from collector.client.connection import open_channel
-from collector.model.batches import cut
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Op
 from collector.model.recording import Recording, Step
 from collector.proto.v1.ingest_pb2 import Ack
+from collector.wire.batches import cut
 
 
 def made_up_ops(count):

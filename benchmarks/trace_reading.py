@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from collector.formats.files import FileReader
-from collector.model.batches import cut
+from collector.wire.batches import cut
 from tests.daemons import COMMAND, ROOT, TRACES
 
 PYTORCH = TRACES / "pytorch"

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from collector.client.query import QueryClient as QueryClient
     from collector.client.session_hook import SessionHook as SessionHook
     from collector.client.worker import Client as Client
-    from collector.model.combiner import OpMetricsDbCombiner as OpMetricsDbCombiner
     from collector.model.errors import InputError as InputError
-    from collector.model.view_options import Options as Options
+    from collector.model.tfprof.options import Options as Options
+    from collector.model.xprof.combiner import OpMetricsDbCombiner as OpMetricsDbCombiner
     from collector.profiler import Profiler as Profiler
     from collector.proto.v1.op_metrics_pb2 import OpMetrics as OpMetrics
     from collector.proto.v1.op_metrics_pb2 import OpMetricsDb as OpMetricsDb
@@ -38,8 +38,8 @@ _HOMES = {
     "NodeExecStats": "proto.v1.step_stats_pb2",
     "OpMetrics": "proto.v1.op_metrics_pb2",
     "OpMetricsDb": "proto.v1.op_metrics_pb2",
-    "OpMetricsDbCombiner": "model.combiner",
-    "Options": "model.view_options",
+    "OpMetricsDbCombiner": "model.xprof.combiner",
+    "Options": "model.tfprof.options",
     "Profiler": "profiler",
     "QueryClient": "client.query",
     "RunMetadata": "proto.v1.step_stats_pb2",

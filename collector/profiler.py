@@ -11,17 +11,17 @@ from typing import Any, BinaryIO, TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from collector.analysis.views.answer import view
+from collector.fold.fold import ProfileBuilder
 from collector.formats.profile_proto import read_snapshot, write_snapshot
 from collector.formats.tensorflow import graph_ops, read_run_metadata
 from collector.formats.timeline import timeline_chunks
 from collector.formats.view_output import deliver, request_for
 from collector.formats.view_result import Result
 from collector.model.errors import InputError
-from collector.model.fold import ProfileBuilder
 from collector.model.profile import Profile
 from collector.model.recording import Recording
 from collector.model.selection import select, selects_steps
-from collector.model.view_options import Options, step_selector
+from collector.model.tfprof.options import Options, step_selector
 from collector.proto.v1.graph_pb2 import GraphDef
 from collector.proto.v1.query_pb2 import Selector
 from collector.proto.v1.step_stats_pb2 import RunMetadata

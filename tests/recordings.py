@@ -2,11 +2,11 @@
 
 import grpc
 
-from collector.model.batches import cut
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Op
 from collector.model.recording import Recording, Step
 from collector.proto.v1.ingest_pb2_grpc import IngestStub
+from collector.wire.batches import cut
 
 MATMUL, RELU = Op("matmul", "MatMul", ("net",)), Op("relu", "Relu", ("net",))
 

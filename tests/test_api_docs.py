@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import collector
 from collector.cli.main import _MODULES
-from collector.model.counters import SERIES_PER_RUN, SERIES_PER_TYPE, SERIES_PER_WORKER
+from collector.fold.counters import SERIES_PER_RUN, SERIES_PER_TYPE, SERIES_PER_WORKER
 from tests.daemons import ROOT, environment, wait_until
 from tests.proto.baseline import descriptors
 from tests.recordings import send, steps

@@ -10,7 +10,7 @@ import typer
 from collector.cli.options import Server
 from collector.client.connection import Credentials
 from collector.model.errors import InputError
-from collector.model.validation import check_run_name
+from collector.wire.validation import check_run_name
 
 app = typer.Typer()
 

@@ -71,7 +71,7 @@ def _write_profile(profile: "Profile", out: BinaryIO) -> Coverage:
 
 
 def _write_op_metrics(profile: "Profile", out: BinaryIO) -> Coverage:
-    from collector.model.op_metrics import export
+    from collector.model.xprof.op_metrics import export
 
     db, warnings = export(profile)
     out.write(db.SerializeToString())

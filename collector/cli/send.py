@@ -44,7 +44,7 @@ def send(
     """Send trace files to the daemon. What it already has is not counted again."""
     from collector.client.upload import Uploader, open_spool
     from collector.formats.files import FileReader
-    from collector.model.validation import check_run_name
+    from collector.wire.validation import check_run_name
 
     check_run_name(run)
     with Uploader(server) as uploader, open_spool() as spool:
@@ -59,7 +59,7 @@ def send(
 
 
 def _spooled(path: Path, parts: "Sequence[Part]", run: str, spool: "Spool") -> _File:
-    from collector.model.batches import cut
+    from collector.wire.batches import cut
 
     before = len(spool)
     try:

@@ -17,7 +17,7 @@ from collector.formats.view_output import request_for, write_file
 from collector.formats.view_result import depths, json_chunks, message_of
 from collector.formats.view_table import TEXTS, occurrences, table_lines
 from collector.model.errors import InputError
-from collector.model.view_options import COLUMNS, MEASURES, ORDERS, Options, step_selector
+from collector.model.tfprof.options import COLUMNS, MEASURES, ORDERS, Options, step_selector
 from collector.proto.v1.query_pb2 import Selector
 from collector.proto.v1.views_pb2 import ViewRequest, ViewResponse
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from collector.model.batches import encode_op
-from collector.model.limits import Limits
 from collector.model.ops import Op
 from collector.proto.v1.batch_pb2 import Batch
+from collector.wire.batches import encode_op
+from collector.wire.limits import Limits
 
 _MAX_OPS = Limits().max_ops_per_run
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from collector.client.notices import warn_once
-from collector.model.limits import MAX_BATCH_BYTES
 from collector.proto.v1 import batch_pb2 as pb
+from collector.wire.limits import MAX_BATCH_BYTES
 
 _MAX_UNACKED_BATCHES = 16
 _DEFINITION_TRIES = 2  # the first refusal may be of the whole run; the daemon asks again only once it takes data

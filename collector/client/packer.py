@@ -12,15 +12,15 @@ from collector.client.definitions import Definitions
 from collector.client.entries import Deferred, Entry, NodeEntry, TimedOp, timed_op
 from collector.client.notices import warn_once
 from collector.client.outbox import Outbox
-from collector.model.batches import cut
 from collector.model.events import EventBatch, StepId
-from collector.model.limits import Limits
-from collector.model.node_stats import NodeEvent, node_event, node_events, node_op
 from collector.model.ops import Op
 from collector.model.recording import Recording, Step
-from collector.model.validation import check_recording
 from collector.proto.v1.batch_pb2 import Batch, Idle
 from collector.proto.v1.step_stats_pb2 import NodeExecStats
+from collector.wire.batches import cut
+from collector.wire.limits import Limits
+from collector.wire.node_stats import NodeEvent, node_event, node_events, node_op
+from collector.wire.validation import check_recording
 
 T = TypeVar("T")
 

@@ -17,15 +17,15 @@ from collector.client.step_counter import StepCounter
 from collector.client.step_status import FinalStatus, code_and_message
 from collector.client.tensorflow_messages import graph_reader, step_reader
 from collector.client.uplink import Uplink
-from collector.model.combiner import as_op_metrics_db
 from collector.model.errors import InputError
 from collector.model.events import StepId
 from collector.model.ops import Kind
 from collector.model.recording import Recording, Step
 from collector.model.run_settings import RunSettings
 from collector.model.sampling import is_profiled
-from collector.model.validation import check_label, check_run_name
+from collector.model.xprof.combiner import as_op_metrics_db
 from collector.proto.v1.op_metrics_pb2 import OpMetricsDb
+from collector.wire.validation import check_label, check_run_name
 
 _KINDS = [kind.label for kind in Kind]
 _MIN_BUFFER_BYTES = 4096

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
+from collector.fold.fold import ProfileBuilder
 from collector.formats.content import Content, open_content, size_limit
 from collector.formats.discovery import TraceFile, find_files
 from collector.formats.kineto.attribution import attribute
@@ -21,14 +22,13 @@ from collector.formats.tensorflow import graph_ops, parse_graph, read_run_metada
 from collector.formats.xplane import read_xspace
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
-from collector.model.fold import ProfileBuilder
-from collector.model.limits import MAX_LABEL_LENGTH, Limits
 from collector.model.profile import Profile
 from collector.model.recording import Recording
-from collector.model.validation import check_label, check_recording
 from collector.proto.v1.op_metrics_pb2 import OpMetricsDb
 from collector.proto.v1.step_stats_pb2 import RunMetadata
 from collector.proto.v1.tfprof_pb2 import OpLogProto
+from collector.wire.limits import MAX_LABEL_LENGTH, Limits
+from collector.wire.validation import check_label, check_recording
 
 M = TypeVar("M", bound=Message)
 

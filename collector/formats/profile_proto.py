@@ -11,7 +11,6 @@ from google.protobuf.message import DecodeError
 
 from collector.formats.tfprof_reader import read_tfprof
 from collector.formats.tfprof_writer import ProfileProtoWriter
-from collector.model import batches
 from collector.model.errors import InputError
 from collector.model.events import StepId
 from collector.model.profile import Profile, WorkerEvents
@@ -19,6 +18,7 @@ from collector.model.recording import Recording, Step
 from collector.model.steps import worker_key
 from collector.proto.v1.snapshot_pb2 import SnapshotBatches
 from collector.proto.v1.tfprof_pb2 import ProfileProto
+from collector.wire import batches
 
 _VERSION = 1
 _STATUS_UNKNOWN = 2  # history keeps that a step failed, not with which code

@@ -7,10 +7,10 @@ from functools import lru_cache
 from collector.formats.tensorflow_graph import graph_ops, parse_graph
 from collector.model.errors import InputError
 from collector.model.events import StepId
-from collector.model.node_stats import node_event, node_events, node_op
 from collector.model.ops import Op
 from collector.model.recording import Recording, Step
 from collector.proto.v1.step_stats_pb2 import RunMetadata
+from collector.wire.node_stats import node_event, node_events, node_op
 
 __all__ = ["graph_ops", "parse_graph", "read_run_metadata"]
 

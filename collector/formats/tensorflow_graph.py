@@ -8,11 +8,11 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from collector.model.errors import InputError
-from collector.model.node_stats import kind_of
 from collector.model.ops import Frame, Op, Shape
-from collector.model.tfprof_rules import producer
+from collector.model.tfprof.rules import producer
 from collector.proto.v1.graph_pb2 import GraphDef, NodeDef, TensorShapeProto
 from collector.proto.v1.tfprof_pb2 import CodeDef, OpLogEntry, OpLogProto
+from collector.wire.node_stats import kind_of
 
 
 def parse_graph(data: bytes, *, text: bool) -> GraphDef:

@@ -8,10 +8,10 @@ from typing import Any
 from collector.formats.tensorflow_graph import read_stack, with_input_shapes
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
-from collector.model.node_stats import kind_of
 from collector.model.ops import Op, Shape
 from collector.model.recording import Recording, Step
 from collector.proto.v1.tfprof_pb2 import ExecProfile, ProfileNode, ProfileProto
+from collector.wire.node_stats import kind_of
 
 _MEMORY = ("requested_bytes", "peak_bytes", "residual_bytes", "output_bytes")
 

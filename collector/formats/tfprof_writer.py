@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from collector.model.ops import Op
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.recording import is_accelerator
-from collector.model.tfprof_rules import producer, tfprof_ops
+from collector.model.tfprof.rules import producer, tfprof_ops
 from collector.proto.v1.tfprof_pb2 import ExecProfile, ProfileNode, ProfileProto
 
 _MEMORY = ("requested_bytes", "peak_bytes", "residual_bytes", "output_bytes")

@@ -18,7 +18,7 @@ from collector.model.profile import Profile, WorkerEvents
 from collector.model.recording import is_accelerator
 from collector.model.selection import coverage_of_steps
 from collector.model.steps import StepRows, worker_key
-from collector.model.tfprof_rules import producer
+from collector.model.tfprof.rules import producer
 from collector.proto.v1.query_pb2 import Coverage
 
 _FIGURES = ("flops", "bytes_accessed", "requested_bytes", "peak_bytes", "output_bytes")

@@ -12,7 +12,7 @@ from collector.formats.tree_timeline import tree_timeline_chunks
 from collector.formats.view_result import Result, nest
 from collector.formats.view_table import table_lines
 from collector.model.errors import InputError
-from collector.model.view_options import Options, options_of
+from collector.model.tfprof.options import Options, options_of
 from collector.proto.v1.query_pb2 import Selector
 from collector.proto.v1.tfprof_pb2 import GraphNodeProto, MultiGraphNodeProto
 from collector.proto.v1.views_pb2 import ViewRequest, ViewResponse

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from collector.formats.view_result import depths, message_of
 from collector.model import units
-from collector.model.view_options import MEASURES, Options
+from collector.model.tfprof.options import MEASURES, Options
 from collector.proto.v1.tfprof_pb2 import GraphNodeProto
 from collector.proto.v1.views_pb2 import ViewNode, ViewRequest, ViewResponse
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from collector.formats.hlo import Origin, Program
-from collector.model.node_stats import kind_of, node_op
 from collector.model.ops import Kind, Op
 from collector.proto.v1.xplane_pb2 import XPlane, XSpace, XStat
+from collector.wire.node_stats import kind_of, node_op
 
 Stats = Mapping[str, Any]
 

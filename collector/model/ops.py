@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from hashlib import blake2b
 from typing import NamedTuple
 
-from collector.model.combiner import merge_metadata
+from collector.model.xprof.combiner import merge_metadata
 
 
 class Kind(IntEnum):

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from collector.fold.worker_state import OpenStep, WorkerState
 from collector.model.errors import InputError, NotFoundError
 from collector.model.profile import Profile, StepCounts, Worker, WorkerEvents
 from collector.model.ranges import Ranges
 from collector.model.steps import OpWindow, StepRows, worker_key
 from collector.model.totals import Totals, merge_totals
-from collector.model.worker_state import OpenStep, WorkerState
 from collector.proto.v1.query_pb2 import Coverage, Selector
 
 ALL = "(all)"

@@ -11,9 +11,9 @@ from typing import Protocol
 import structlog
 
 from collector.analysis.runs import summarize
-from collector.model.fold import Fold
+from collector.fold.fold import Fold
+from collector.fold.run_state import RunState
 from collector.model.profile import Profile
-from collector.model.run_state import RunState
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.batch_pb2 import Sequence as Numbered
 from collector.proto.v1.journal_pb2 import FoldLimits, Record

@@ -10,16 +10,16 @@ from weakref import WeakValueDictionary
 
 from prometheus_client import CollectorRegistry
 
+from collector.fold.run_state import RunState
 from collector.model.errors import NotFoundError
 from collector.model.profile import Profile
-from collector.model.run_state import RunState
 from collector.model.selection import select, selects_steps, step_range
-from collector.model.validation import check_run_name
 from collector.proto.v1.journal_pb2 import Record
 from collector.proto.v1.query_pb2 import Selector
 from collector.server.backend import Backend
 from collector.server.errors import BusyError
 from collector.server.settings import Settings
+from collector.wire.validation import check_run_name
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
+from collector.fold.fold import Changes, Fold
 from collector.model.errors import NotFoundError
-from collector.model.fold import Changes, Fold
 from collector.model.profile import Profile
 from collector.model.selection import matching, step_range
 from collector.proto.v1.journal_pb2 import Record

@@ -10,8 +10,6 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from collector.formats.tensorflow import graph_ops
-from collector.model import validation
-from collector.model.batches import cut
 from collector.model.errors import InputError
 from collector.model.recording import Recording
 from collector.proto.v1 import ingest_pb2 as pb
@@ -21,6 +19,8 @@ from collector.proto.v1.journal_pb2 import Record
 from collector.server.engine import Engine
 from collector.server.errors import UnavailableError
 from collector.server.intake import Intake
+from collector.wire import validation
+from collector.wire.batches import cut
 
 _UNSENT_ACKS = 32  # of one stream; past that it is not read, so a client that reads no acks stalls only itself
 

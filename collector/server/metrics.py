@@ -10,9 +10,9 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from collector.model.counters import STEP_BUCKETS_NS, Histogram
+from collector.fold.counters import STEP_BUCKETS_NS, Histogram
+from collector.fold.run_state import RunState
 from collector.model.ops import Kind
-from collector.model.run_state import RunState
 from collector.server.engine import Engine
 from collector.server.snapshotter import Snapshotter
 

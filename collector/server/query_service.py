@@ -7,9 +7,9 @@ import grpc
 
 from collector.analysis.top import top
 from collector.formats.profile_proto import write_snapshot
-from collector.model import op_metrics
 from collector.model.profile import Profile
 from collector.model.selection import coverage_of_steps
+from collector.model.xprof import op_metrics
 from collector.proto.v1 import query_pb2 as pb
 from collector.proto.v1.ingest_pb2 import RunSettings
 from collector.proto.v1.query_pb2_grpc import QueryServicer, add_QueryServicer_to_server

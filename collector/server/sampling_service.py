@@ -8,8 +8,8 @@ import grpc
 import structlog
 
 from collector.analysis.sampling_plan import new_rate, step_ahead, step_reached
+from collector.fold.run_state import RunState
 from collector.model.errors import InputError, NotFoundError
-from collector.model.run_state import RunState
 from collector.model.sampling import rate_at
 from collector.proto.v1.ingest_pb2 import SamplingRate, StepRange
 from collector.proto.v1.journal_pb2 import Record, SamplingChange

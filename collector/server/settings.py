@@ -20,8 +20,8 @@ from pydantic import (
 )
 
 from collector.model.errors import InputError
-from collector.model.limits import Limits
 from collector.store.archive import Budgets
+from collector.wire.limits import Limits
 
 _LIMITS = Limits()
 

@@ -5,7 +5,7 @@ from typing import Any
 import grpc
 
 from collector.analysis.views.answer import view
-from collector.model.view_options import step_selector
+from collector.model.tfprof.options import step_selector
 from collector.proto.v1.views_pb2 import ViewRequest, ViewResponse
 from collector.proto.v1.views_pb2_grpc import ViewsServicer, add_ViewsServicer_to_server
 from collector.server.engine import Engine

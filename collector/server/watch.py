@@ -12,9 +12,9 @@ from prometheus_client.registry import Collector
 from collector.analysis.regressions import find_regressions, step_regression
 from collector.analysis.step_times import StepTimes
 from collector.analysis.stragglers import MIN_SILENCE_NS
+from collector.fold.run_state import RunState
 from collector.model.errors import NotFoundError
 from collector.model.profile import LIVE_NS, Profile
-from collector.model.run_state import RunState
 from collector.model.sampling import rate_at
 from collector.proto.v1.diagnosis_pb2 import Regression, RegressionsResponse, StragglersRequest, StragglersResponse
 from collector.server.diagnosis_service import stragglers

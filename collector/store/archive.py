@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 
+from collector.fold.fold import Changes
+from collector.fold.recent import Recent
 from collector.model.events import EventBatch
-from collector.model.fold import Changes
 from collector.model.profile import WorkerEvents, in_order
-from collector.model.recent import Recent
 from collector.model.steps import OpWindow, StepRows, coarsen_steps, merge_steps
 from collector.store.errors import DamagedError, StorageError
 from collector.store.packing import pack, unpack

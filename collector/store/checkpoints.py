@@ -7,7 +7,7 @@ from pathlib import Path
 
 import structlog
 
-from collector.model.fold import State
+from collector.fold.fold import State
 from collector.store.directory import FORMAT_VERSION
 from collector.store.errors import DamagedError, StorageError
 from collector.store.files import atomic_file

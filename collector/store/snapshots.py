@@ -7,9 +7,9 @@ from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 from collector.formats.profile_proto import write_snapshot
-from collector.model import op_metrics
 from collector.model.errors import NotFoundError
 from collector.model.profile import Profile
+from collector.model.xprof import op_metrics
 from collector.proto.v1.query_pb2 import Snapshot
 from collector.store.errors import StorageError
 from collector.store.files import atomic_file

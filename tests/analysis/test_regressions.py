@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from collector.analysis.regressions import find_regressions
-from collector.model.fold import profile_of
+from collector.fold.fold import profile_of
 from collector.model.ops import Kind, Op
 from collector.model.profile import Profile
 from collector.model.selection import select

@@ -4,9 +4,9 @@ import pytest
 
 from collector.analysis.accelerators import ACCELERATORS
 from collector.analysis.report import format_section, report
+from collector.fold.fold import profile_of
 from collector.model.errors import InputError
 from collector.model.events import EventBatch
-from collector.model.fold import profile_of
 from collector.model.ops import Frame, Kind, Op
 from collector.model.recording import CoreSpec, Recording
 from collector.proto.v1.reports_pb2 import GetReportRequest, Rates, ReportRow

@@ -1,8 +1,8 @@
 import pytest
 
 from collector.analysis.sampling_plan import new_rate, step_ahead
+from collector.fold.fold import profile_of
 from collector.model.events import StepId
-from collector.model.fold import profile_of
 from collector.model.recording import Recording, Step
 from collector.model.run_settings import RunSettings
 

@@ -5,8 +5,8 @@ import pytest
 
 from collector.analysis.op_types import line_of
 from collector.analysis.stragglers import find_stragglers
+from collector.fold.fold import profile_of
 from collector.model.events import EventBatch
-from collector.model.fold import profile_of
 from collector.model.ops import Frame, Op
 from collector.model.profile import Profile
 from collector.model.selection import select

@@ -15,7 +15,7 @@ from collector.proto.v1.pprof_pb2 import PprofProfile
 from collector.proto.v1.query_pb2 import Selector
 from collector.proto.v1.tfprof_pb2 import ProfileProto
 from tests.formats.chrome_trace import read_trace
-from tests.model.op_metrics_samples import by_name, eight_cores
+from tests.model.xprof.op_metrics_samples import by_name, eight_cores
 
 
 def test_eight_cores_handed_in_twice_double_and_stay_eight_cores(traces, shared_daemon, run, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from collector.client.query import QueryClient
 from collector.client.upload import Uploader
 from collector.formats.files import FileReader
-from collector.model.batches import cut
+from collector.wire.batches import cut
 from tests.formats.trace_files import op, small_trace, trace_text
 
 PYTORCH = [

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from collector.fold.fold import profile_of
 from collector.model.events import EventBatch, StepId
-from collector.model.fold import profile_of
 from collector.model.ops import Frame, Kind, Op
 from collector.model.recording import Recording, Step
 

@@ -10,8 +10,8 @@ from collector.analysis.breakdown import break_down
 from collector.analysis.diff import diff
 from collector.analysis.regressions import find_regressions
 from collector.analysis.stragglers import find_stragglers
+from collector.fold.fold import profile_of
 from collector.model.events import EventBatch, StepId
-from collector.model.fold import profile_of
 from collector.model.ops import Kind, Op
 from collector.model.recording import Recording, Step
 from collector.proto.v1.diagnosis_pb2 import DiffRequest

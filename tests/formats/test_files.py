@@ -6,11 +6,11 @@ import shutil
 import pytest
 from google.protobuf import text_format
 
+from collector.fold.fold import profile_of
 from collector.formats.files import FileReader
 from collector.formats.profile_proto import write_snapshot
 from collector.model.errors import InputError, LimitError
-from collector.model.fold import profile_of
-from collector.model.op_metrics import export
+from collector.model.xprof.op_metrics import export
 from collector.proto.v1.graph_pb2 import GraphDef
 from tests.formats.trace_files import by_type, event, op, read, small_trace, step, trace_text
 

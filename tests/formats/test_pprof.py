@@ -3,10 +3,10 @@ import gzip
 import pytest
 
 from collector.analysis.stack_samples import stack_samples
+from collector.fold.fold import profile_of
 from collector.formats.pprof import pprof_of_code_view, pprof_of_samples
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
-from collector.model.fold import profile_of
 from collector.model.ops import Frame, Op
 from collector.model.recording import Recording
 from collector.proto.v1.pprof_pb2 import PprofProfile

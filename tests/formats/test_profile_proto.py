@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collector import Options, QueryClient
+from collector.fold.fold import profile_of
 from collector.formats.files import read_profile
 from collector.formats.profile_proto import read_snapshot, write_snapshot
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
-from collector.model.fold import profile_of
 from collector.model.ops import Frame, Op
 from collector.model.recording import CoreSpec, Recording, Step
 from collector.proto.v1.tfprof_pb2 import ProfileProto

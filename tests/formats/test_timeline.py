@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from collector.fold.fold import profile_of
 from collector.formats.timeline import timeline_chunks
 from collector.formats.tree_timeline import tree_timeline_chunks
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
-from collector.model.fold import profile_of
 from collector.model.ops import Kind, Op
 from collector.model.recording import Recording, Step
 from collector.proto.v1.tfprof_pb2 import MultiGraphNodeProto

@@ -7,8 +7,8 @@ import pytest
 
 from collector.formats.xplane import read_xspace
 from collector.model.errors import InputError
-from collector.model.op_metrics import export
 from collector.model.ops import Kind
+from collector.model.xprof.op_metrics import export
 from collector.proto.v1.xplane_pb2 import XSpace
 from tests.formats.trace_files import by_name, read, rows
 

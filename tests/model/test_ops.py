@@ -3,8 +3,8 @@ from hashlib import blake2b
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collector.model.batches import decode_op, encode_op
 from collector.model.ops import Frame, Kind, Op, Shape
+from collector.wire.batches import decode_op, encode_op
 
 
 def test_id_is_the_hash_that_the_proto_describes():

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from collector.model.fold import profile_of
+from collector.fold.fold import profile_of
 from collector.model.recording import Recording
 from collector.model.steps import coarsen_steps, merge_steps
 from tests.recordings import steps

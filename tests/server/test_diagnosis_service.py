@@ -7,8 +7,8 @@ from collector import CollectorError, QueryClient
 from collector.analysis.breakdown import break_down
 from collector.analysis.regressions import find_regressions
 from collector.analysis.stragglers import find_stragglers
+from collector.fold.fold import profile_of
 from collector.formats.files import read_profile
-from collector.model.fold import profile_of
 from collector.proto.v1.diagnosis_pb2 import DiffSide
 from collector.proto.v1.query_pb2 import Selector
 from tests.diagnosis.runs import HEAD, MS, NORM, recordings, slow

@@ -4,11 +4,11 @@ import grpc
 import pytest
 
 from collector import Client, CollectorError, QueryClient
+from collector.fold.run_state import RunState
+from collector.fold.worker_state import WorkerState
 from collector.model.profile import StepCounts
 from collector.model.recording import Recording
 from collector.model.run_settings import RunSettings
-from collector.model.run_state import RunState
-from collector.model.worker_state import WorkerState
 from collector.proto.v1.query_pb2 import Selector
 from collector.server.sampling_service import _news
 from tests.client.workers import counts

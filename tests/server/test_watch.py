@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from collector import Client, QueryClient
-from collector.model.counters import SERIES_PER_RUN, SERIES_PER_WORKER
+from collector.fold.counters import SERIES_PER_RUN, SERIES_PER_WORKER
+from collector.fold.run_state import RunState
+from collector.fold.worker_state import WorkerState
 from collector.model.profile import StepCounts
 from collector.model.run_settings import RunSettings
-from collector.model.run_state import RunState
-from collector.model.worker_state import WorkerState
 from collector.proto.v1.diagnosis_pb2 import Regression
 from collector.server.watch import worth_its_cost
 from tests.daemons import wait_until

@@ -12,7 +12,7 @@ from collector.analysis.views.tree import Node, Rules
 from collector.model.errors import InputError, NotFoundError
 from collector.model.profile import Profile
 from collector.model.selection import ALL, describe
-from collector.model.view_options import MEASURES, Options, options_of
+from collector.model.tfprof.options import MEASURES, Options, options_of
 from collector.proto.v1.views_pb2 import ViewRequest, ViewResponse
 
 _TREES: dict[int, Callable[[Sequence[OpFigures], Rules], Node]] = {

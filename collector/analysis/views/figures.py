@@ -10,7 +10,7 @@ import numpy as np
 from collector.model.ops import Op
 from collector.model.profile import Profile
 from collector.model.recording import is_accelerator
-from collector.model.tfprof_rules import tfprof_ops
+from collector.model.tfprof.rules import tfprof_ops
 from collector.model.totals import Totals, merge_totals
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from collector.analysis.views.figures import DEFINED, OpFigures
 from collector.analysis.views.tree import ROOT_NAME, Node, Rules, keep_shown, roll_up
-from collector.model.tfprof_rules import producer
+from collector.model.tfprof.rules import producer
 
 
 def graph_tree(ops: Sequence[OpFigures], rules: Rules) -> Node:

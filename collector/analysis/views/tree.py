@@ -9,7 +9,7 @@ from typing import Any
 
 from collector.analysis.views.figures import FIELDS, ZERO, Figures, OpFigures, add_up
 from collector.analysis.views.patterns import Patterns
-from collector.model.view_options import MEASURES, Options
+from collector.model.tfprof.options import MEASURES, Options
 
 ROOT_NAME = "_TFProfRoot"
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from collector.fold.fold import Fold
+from collector.fold.op_table import UNDEFINED
+from collector.fold.run_state import RunState
 from collector.model.errors import NotFoundError
-from collector.model.fold import Fold
-from collector.model.op_table import UNDEFINED
 from collector.model.profile import Profile, merge_profiles
-from collector.model.run_state import RunState
 from collector.model.selection import matching
 from collector.model.totals import contains, same_ids
 from collector.proto.v1.batch_pb2 import Batch

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import structlog
 
-from collector.model.fold import Changes
+from collector.fold.fold import Changes
 from collector.proto.v1.journal_pb2 import FoldLimits, Record
 from collector.server.follower import Follower
 from collector.server.settings import Settings

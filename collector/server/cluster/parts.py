@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.analysis.runs import summarize
-from collector.model.counters import Counters
+from collector.fold.counters import Counters
+from collector.fold.run_state import RunState
+from collector.fold.worker_state import WorkerState
 from collector.model.profile import Profile, StepCounts, Worker, merge_profiles
 from collector.model.ranges import Ranges
-from collector.model.run_state import RunState
 from collector.model.selection import matching, step_range
 from collector.model.steps import worker_key
 from collector.model.totals import merge_totals
-from collector.model.worker_state import WorkerState
 from collector.proto.v1.peer_pb2 import PeerLoad
 from collector.proto.v1.query_pb2 import RunSummary
 

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 import structlog
 from nats.aio.client import Client
 
-from collector.model.run_state import RunState
+from collector.fold.run_state import RunState
 from collector.server.cluster.partition import Surroundings, open_partition
 from collector.server.follower import Follower
 from collector.store.errors import DamagedError, StorageError

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
-from collector.model.run_state import RunState
+from collector.fold.run_state import RunState
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.journal_pb2 import Record
 from collector.server.cluster.partition import partition_of

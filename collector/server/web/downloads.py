@@ -8,10 +8,10 @@ from aiohttp import web
 
 from collector.formats.profile_proto import write_snapshot
 from collector.formats.timeline import write_timeline
-from collector.model import op_metrics
 from collector.model.errors import InputError, NotFoundError
 from collector.model.profile import Profile
 from collector.model.selection import coverage_of_steps
+from collector.model.xprof import op_metrics
 from collector.proto.v1.query_pb2 import Coverage
 from collector.server.chunks import stream_file
 from collector.server.engine import Engine

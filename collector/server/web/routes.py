@@ -10,12 +10,12 @@ from typing import Any
 from aiohttp import web
 
 from collector.model.errors import NotFoundError
-from collector.model.validation import check_run_name
 from collector.server.engine import Engine
 from collector.server.errors import EXPECTED, statuses
 from collector.server.web import diff, downloads, flame, op, overview, roofline, workers
 from collector.server.web.address import Address
 from collector.server.web.rendering import render
+from collector.wire.validation import check_run_name
 
 Page = Callable[[Engine, Address], Awaitable[dict[str, Any]]]
 

@@ -7,6 +7,7 @@ import pytest
 
 from collector import Options, Profiler
 from collector.analysis.views.answer import view
+from collector.fold.fold import profile_of
 from collector.formats.files import read_profile
 from collector.formats.kineto.attribution import attribute
 from collector.formats.kineto.trace import Trace
@@ -15,7 +16,6 @@ from collector.formats.view_result import depths, json_chunks, message_of, nest
 from collector.formats.view_table import table_lines
 from collector.model.errors import InputError, LimitError
 from collector.model.events import EventBatch, StepId
-from collector.model.fold import profile_of
 from collector.model.ops import Frame, Op
 from collector.model.profile import Profile
 from collector.model.recording import Recording

@@ -4,7 +4,7 @@ import hashlib
 
 from collector.analysis.runs import summarize
 from collector.analysis.top import top
-from collector.model.fold import profile_of
+from collector.fold.fold import profile_of
 from collector.model.profile import merge_profiles
 from collector.model.selection import select
 from collector.proto.v1.peer_pb2 import PeerLoad

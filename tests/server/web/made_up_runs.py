@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 
 from collector.client.upload import Uploader
-from collector.model.batches import cut
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Frame, Kind, Op, Shape
 from collector.model.recording import CoreSpec, Recording, Step
+from collector.wire.batches import cut
 
 MS = 10**6
 SCRIPT = "<script>alert(1)</script><img src=x onerror=alert(2)><a href='/'>&amp;\"</a>"

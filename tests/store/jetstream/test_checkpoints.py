@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from collector.demo.nats_servers import running_nats
-from collector.model.fold import State
+from collector.fold.fold import State
 from collector.store.checkpoints import Checkpoint
 from collector.store.jetstream import objects as objects_module
 from collector.store.jetstream.checkpoints import CheckpointObjects

@@ -1,10 +1,10 @@
 """The unary calls `RecordOneOp` and `StepDone`, in the terms of the model."""
 
 from collector.model.events import StepId
-from collector.model.node_stats import NodeEvent, node_event, node_op
 from collector.model.ops import Op
 from collector.model.recording import Step
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
+from collector.wire.node_stats import NodeEvent, node_event, node_op
 
 
 def one_op(call: RecordOneOpRequest) -> tuple[Op, NodeEvent]:

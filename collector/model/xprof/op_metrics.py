@@ -11,7 +11,11 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import Message
 
-from collector.model.combiner import (
+from collector.model.errors import InputError, LimitError
+from collector.model.ops import Kind, Op
+from collector.model.profile import Profile
+from collector.model.totals import NO_MINIMUM, Column, Totals
+from collector.model.xprof.combiner import (
     DB_SUMS,
     PRECISION_SUMS,
     ROW_FLAGS,
@@ -20,10 +24,6 @@ from collector.model.combiner import (
     OpMetricsDbCombiner,
     largest,
 )
-from collector.model.errors import InputError, LimitError
-from collector.model.ops import Kind, Op
-from collector.model.profile import Profile
-from collector.model.totals import NO_MINIMUM, Column, Totals
 from collector.proto.v1.op_metrics_pb2 import OpMetrics, OpMetricsDb
 
 IDLE = "IDLE"

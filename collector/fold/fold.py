@@ -6,22 +6,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from collector.model import calls
-from collector.model.batches import decode, decode_op
-from collector.model.counters import SeriesBudget
+from collector.fold.counters import SeriesBudget
+from collector.fold.recent import Recent
+from collector.fold.run_state import Bounds, RunState, Source
 from collector.model.events import StepId
-from collector.model.limits import Limits
-from collector.model.node_stats import NodeEvent, node_events
 from collector.model.ops import Op, shared_stack
 from collector.model.profile import Profile, in_order
-from collector.model.recent import Recent
 from collector.model.recording import Recording
-from collector.model.run_state import Bounds, RunState, Source
 from collector.model.steps import merge_windows
-from collector.model.validation import check_recording
 from collector.proto.v1.batch_pb2 import Batch, Sequence
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
 from collector.proto.v1.journal_pb2 import Deletion, Record
+from collector.wire import calls
+from collector.wire.batches import decode, decode_op
+from collector.wire.limits import Limits
+from collector.wire.node_stats import NodeEvent, node_events
+from collector.wire.validation import check_recording
 
 _MAX_WAITING_CALLS = 1024
 _IDLE_NS = 3600 * 10**9

@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collector.model import op_metrics
-from collector.model.batches import in_step_order
-from collector.model.counters import Counters, SeriesBudget
+from collector.fold.counters import Counters, SeriesBudget
+from collector.fold.op_table import UNDEFINED, OpTable
+from collector.fold.recent import Recent
+from collector.fold.worker_state import WorkerState
 from collector.model.events import EventBatch
-from collector.model.op_table import UNDEFINED, OpTable
 from collector.model.ops import OTHER, Op
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.ranges import Ranges
-from collector.model.recent import Recent
 from collector.model.recording import Recording, Step
 from collector.model.run_settings import RunSettings
 from collector.model.totals import Totals, contains, merge_totals
-from collector.model.worker_state import WorkerState
+from collector.model.xprof import op_metrics
+from collector.wire.batches import in_step_order
 
 _MAX_STEP_RANGES = 8192  # step numbers that skip make one each
 

@@ -5,11 +5,9 @@ from google.protobuf.message import DecodeError
 
 from collector.analysis.runs import summarize
 from collector.analysis.top import top
-from collector.model import validation
+from collector.fold.fold import Fold, State
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
-from collector.model.fold import Fold, State
-from collector.model.limits import Limits
 from collector.model.ops import Frame, Op
 from collector.model.recording import CoreSpec, Recording, Step
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
@@ -17,6 +15,8 @@ from collector.proto.v1.journal_pb2 import Record
 from collector.proto.v1.op_metrics_pb2 import OpMetricsDb
 from collector.proto.v1.query_pb2 import TopRequest
 from collector.store.packing import pack, unpack
+from collector.wire import validation
+from collector.wire.limits import Limits
 from tests.recordings import batch
 
 CHECKS = {"batch": validation.check_batch, "one_op": validation.check_one_op, "step_done": validation.check_step_done}

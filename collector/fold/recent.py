@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from collector.model.events import StepId
-from collector.model.limits import MAX_DURATION_NS
 from collector.model.ops import Kind
 from collector.model.profile import WorkerEvents
 from collector.model.recording import Step, is_accelerator
 from collector.model.steps import NOT_STARTED, STEP_ROW, OpWindow, StepRows, merge_steps, worker_key
 from collector.model.totals import Totals
+from collector.wire.limits import MAX_DURATION_NS
 
 _NO_TIME = (0,) * len(Kind)
 

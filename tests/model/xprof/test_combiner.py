@@ -2,10 +2,10 @@ import subprocess
 
 import pytest
 
-from collector.model.combiner import OpMetricsDbCombiner
 from collector.model.errors import InputError
+from collector.model.xprof.combiner import OpMetricsDbCombiner
 from collector.proto.v1.op_metrics_pb2 import OpMetrics, OpMetricsDb
-from tests.model.op_metrics_samples import full_db
+from tests.model.xprof.op_metrics_samples import full_db
 
 READ, WRITE = OpMetrics.MemoryAccessed.READ, OpMetrics.MemoryAccessed.WRITE
 
@@ -93,7 +93,7 @@ def test_xprofs_own_objects_are_accepted(traces, outside):
     script = """
 import sys
 from xprof.protobuf.op_metrics_pb2 import OpMetricsDb
-from collector.model.combiner import OpMetricsDbCombiner
+from collector.model.xprof.combiner import OpMetricsDbCombiner
 expected, *cores = [OpMetricsDb.FromString(open(path, "rb").read()) for path in sys.argv[1:]]
 combiner = OpMetricsDbCombiner()
 for core in cores:

@@ -7,10 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collector.model.batches import cut
+from collector.fold.fold import Fold, State, profile_of
 from collector.model.events import EventBatch, StepId
-from collector.model.fold import Fold, State, profile_of
-from collector.model.limits import MAX_BATCH_BYTES
 from collector.model.ops import OTHER, Frame, Op
 from collector.model.profile import merge_profiles
 from collector.model.recording import Recording, Step
@@ -18,6 +16,8 @@ from collector.proto.v1.batch_pb2 import Sequence
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
 from collector.proto.v1.journal_pb2 import Deletion, FoldLimits, Record
 from collector.store.packing import pack, unpack
+from collector.wire.batches import cut
+from collector.wire.limits import MAX_BATCH_BYTES
 from tests.recordings import MATMUL, RELU, batch, steps
 
 OPS = [Op(f"op{i}", f"T{i % 3}") for i in range(5)]

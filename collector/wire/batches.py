@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.model import op_metrics
 from collector.model.errors import InputError, LimitError
 from collector.model.events import EventBatch, StepId
-from collector.model.limits import MAX_BATCH_BYTES
 from collector.model.ops import Frame, Kind, Op, Shape, shared_stack
 from collector.model.recording import CoreSpec, Recording, Step
+from collector.model.xprof import op_metrics
 from collector.proto.v1 import batch_pb2 as pb
+from collector.wire.limits import MAX_BATCH_BYTES
 
 _ROOM = MAX_BATCH_BYTES - 2048  # the rest is for names and the sequence
 _COLUMNS = {

@@ -4,15 +4,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collector.model import op_metrics
-from collector.model.combiner import OpMetricsDbCombiner
+from collector.fold.fold import profile_of
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
-from collector.model.fold import profile_of
 from collector.model.ops import Op
 from collector.model.recording import Recording, Step
+from collector.model.xprof import op_metrics
+from collector.model.xprof.combiner import OpMetricsDbCombiner
 from collector.proto.v1.op_metrics_pb2 import OpMetrics, OpMetricsDb
-from tests.model.op_metrics_samples import by_name, eight_cores, full_db
+from tests.model.xprof.op_metrics_samples import by_name, eight_cores, full_db
 
 
 def exported(*cores):

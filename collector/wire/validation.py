@@ -5,16 +5,17 @@ import re
 
 import numpy as np
 
-from collector.model import calls, op_metrics
-from collector.model.batches import decode
 from collector.model.errors import InputError, LimitError
 from collector.model.events import EventBatch, StepId
-from collector.model.limits import MAX_BATCH_BYTES, MAX_DURATION_NS, MAX_LABEL_LENGTH, Limits
 from collector.model.ops import Op
 from collector.model.recording import Recording, Step
 from collector.model.totals import largest
+from collector.model.xprof import op_metrics
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
+from collector.wire import calls
+from collector.wire.batches import decode
+from collector.wire.limits import MAX_BATCH_BYTES, MAX_DURATION_NS, MAX_LABEL_LENGTH, Limits
 
 _RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _LARGEST = 2**63 - 2

@@ -1,0 +1,1 @@
+"""tfprof's options, and its rules for naming and typing ops."""

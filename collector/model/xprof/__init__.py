@@ -1,0 +1,1 @@
+"""XProf's `OpMetricsDb`: combining databases, and turning them into totals and back."""

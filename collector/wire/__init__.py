@@ -1,0 +1,1 @@
+"""Batches and unary calls as they travel: encoding, decoding and validation."""
