@@ -12,11 +12,11 @@ from google.protobuf.message import DecodeError, Message
 
 from collector.analysis.views.answer import view
 from collector.fold.fold import ProfileBuilder
-from collector.formats.profile_proto import read_snapshot, write_snapshot
-from collector.formats.tensorflow import graph_ops, read_run_metadata
-from collector.formats.timeline import timeline_chunks
-from collector.formats.view_output import deliver, request_for
-from collector.formats.view_result import Result
+from collector.formats.chrome.timeline import timeline_chunks
+from collector.formats.tfprof.run_metadata import graph_ops, read_run_metadata
+from collector.formats.tfprof.snapshot import read_snapshot, write_snapshot
+from collector.formats.tfprof.view_output import deliver, request_for
+from collector.formats.tfprof.view_result import Result
 from collector.model.errors import InputError
 from collector.model.profile import Profile
 from collector.model.recording import Recording

@@ -64,7 +64,7 @@ def _output(path: Path, name: str) -> Iterator[BinaryIO]:
 
 
 def _write_profile(profile: "Profile", out: BinaryIO) -> Coverage:
-    from collector.formats.profile_proto import write_snapshot
+    from collector.formats.tfprof.snapshot import write_snapshot
     from collector.model.selection import coverage_of_steps
 
     return coverage_of_steps(profile, write_snapshot(profile, out))
@@ -94,7 +94,7 @@ def _write_pprof(profile: "Profile", out: BinaryIO) -> Coverage:
 
 
 def _write_timeline(profile: "Profile", out: BinaryIO) -> Coverage:
-    from collector.formats.timeline import write_timeline
+    from collector.formats.chrome.timeline import write_timeline
 
     return write_timeline(profile, out)
 

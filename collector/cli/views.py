@@ -13,9 +13,9 @@ import typer
 from collector.cli import options
 from collector.cli.output import note, print_coverage, print_rows, shorten, terminal_width
 from collector.cli.source import Source, connect
-from collector.formats.view_output import request_for, write_file
-from collector.formats.view_result import depths, json_chunks, message_of
-from collector.formats.view_table import TEXTS, occurrences, table_lines
+from collector.formats.tfprof.view_output import request_for, write_file
+from collector.formats.tfprof.view_result import depths, json_chunks, message_of
+from collector.formats.tfprof.view_table import TEXTS, occurrences, table_lines
 from collector.model.errors import InputError
 from collector.model.tfprof.options import COLUMNS, MEASURES, ORDERS, Options, step_selector
 from collector.proto.v1.query_pb2 import Selector
@@ -119,7 +119,7 @@ def _read_options(path: Path | None) -> Options:
 
 def _of_files(source: Source, request: ViewRequest) -> tuple[ViewResponse, str]:
     from collector.analysis.views.answer import view as answer_view
-    from collector.formats.timeline import timeline_chunks
+    from collector.formats.chrome.timeline import timeline_chunks
     from collector.model.selection import select
 
     whole = dataclasses.replace(source, selector=Selector()).profile()

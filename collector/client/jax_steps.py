@@ -11,7 +11,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from collector.client.sampled_steps import SampledSteps
 from collector.client.worker import Client
 from collector.client.xla_programs import ProgramCost, with_programs
-from collector.formats.xplane import read_xspace
+from collector.formats.xla.xplane import read_xspace
 from collector.model.recording import Recording
 
 _HLO_MODULE_ID = 5  # the number of the field `id` in XLA's HloModuleProto

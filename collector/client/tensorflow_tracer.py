@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from collector.client.tensorflow_messages import TRANSFERS, without_types
 from collector.client.worker import Client
-from collector.formats.xplane import read_xspace
+from collector.formats.xla.xplane import read_xspace
 from collector.model.recording import Recording
 
 _OWN_OPS = frozenset({"SyncDevice"})  # what `settle` runs

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from typing import BinaryIO
 
 from collector.client.connection import Connection
-from collector.formats.view_output import deliver, request_for
-from collector.formats.view_result import Result
+from collector.formats.tfprof.view_output import deliver, request_for
+from collector.formats.tfprof.view_result import Result
 from collector.model.tfprof.options import Options, step_selector
 from collector.proto.v1.query_pb2 import Coverage, Selector
 from collector.proto.v1.reports_pb2 import ExportTimelineRequest

@@ -12,14 +12,14 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from collector.fold.fold import ProfileBuilder
+from collector.formats.chrome.pieces import NotATraceError
 from collector.formats.content import Content, open_content, size_limit
 from collector.formats.discovery import TraceFile, find_files
 from collector.formats.kineto.attribution import attribute
 from collector.formats.kineto.parsing import parse_trace
-from collector.formats.kineto.pieces import NotATraceError
-from collector.formats.profile_proto import read_snapshot
-from collector.formats.tensorflow import graph_ops, parse_graph, read_run_metadata
-from collector.formats.xplane import read_xspace
+from collector.formats.tfprof.run_metadata import graph_ops, parse_graph, read_run_metadata
+from collector.formats.tfprof.snapshot import read_snapshot
+from collector.formats.xla.xplane import read_xspace
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
 from collector.model.profile import Profile

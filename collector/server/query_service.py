@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 import grpc
 
 from collector.analysis.top import top
-from collector.formats.profile_proto import write_snapshot
+from collector.formats.tfprof.snapshot import write_snapshot
 from collector.model.profile import Profile
 from collector.model.selection import coverage_of_steps
 from collector.model.xprof import op_metrics

@@ -8,8 +8,8 @@ import grpc
 
 from collector.analysis.report import report
 from collector.analysis.stack_samples import stack_samples
+from collector.formats.chrome.timeline import write_timeline
 from collector.formats.pprof import pprof_of_samples
-from collector.formats.timeline import write_timeline
 from collector.model.profile import Profile
 from collector.proto.v1 import reports_pb2 as pb
 from collector.proto.v1.query_pb2 import Chunk, Coverage

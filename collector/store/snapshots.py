@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
-from collector.formats.profile_proto import write_snapshot
+from collector.formats.tfprof.snapshot import write_snapshot
 from collector.model.errors import NotFoundError
 from collector.model.profile import Profile
 from collector.model.xprof import op_metrics

@@ -4,7 +4,7 @@ import io
 from collections import Counter
 
 from collector import QueryClient
-from collector.formats.profile_proto import read_snapshot
+from collector.formats.tfprof.snapshot import read_snapshot
 from tests.daemons import COMMAND
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from collector import OpMetricsDb
 from collector.formats.files import read_profile
-from collector.formats.profile_proto import read_snapshot
+from collector.formats.tfprof.snapshot import read_snapshot
 from tests.client.pytorch_runs import counts_by_step, summary, top, under_exec
 from tests.daemons import Daemon, environment
 

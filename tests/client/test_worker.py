@@ -11,7 +11,7 @@ import pytest
 
 from collector import Client, NodeExecStats, OpMetricsDb, QueryClient, RunMetadata
 from collector.client.identity import default_worker
-from collector.formats.profile_proto import read_snapshot
+from collector.formats.tfprof.snapshot import read_snapshot
 from collector.model.errors import InputError
 from collector.model.events import SUMMED, EventBatch, StepId
 from collector.model.ops import Op

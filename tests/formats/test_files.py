@@ -8,7 +8,7 @@ from google.protobuf import text_format
 
 from collector.fold.fold import profile_of
 from collector.formats.files import FileReader
-from collector.formats.profile_proto import write_snapshot
+from collector.formats.tfprof.snapshot import write_snapshot
 from collector.model.errors import InputError, LimitError
 from collector.model.xprof.op_metrics import export
 from collector.proto.v1.graph_pb2 import GraphDef

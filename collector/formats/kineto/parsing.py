@@ -7,8 +7,8 @@ from typing import Any, TextIO
 import msgspec
 import numpy as np
 
-from collector.formats.kineto.pieces import TraceText
-from collector.formats.kineto.repairs import restore_backslashes
+from collector.formats.chrome.pieces import TraceText
+from collector.formats.chrome.repairs import restore_backslashes
 from collector.formats.kineto.trace import DEVICE_ROLES, ROLES, Inputs, Role, Trace
 from collector.model.errors import InputError
 

@@ -6,8 +6,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 from aiohttp import web
 
-from collector.formats.profile_proto import write_snapshot
-from collector.formats.timeline import write_timeline
+from collector.formats.chrome.timeline import write_timeline
+from collector.formats.tfprof.snapshot import write_snapshot
 from collector.model.errors import InputError, NotFoundError
 from collector.model.profile import Profile
 from collector.model.selection import coverage_of_steps

@@ -6,8 +6,8 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from collector.analysis.views.answer import view
-from collector.formats.view_output import request_for
-from collector.formats.view_result import message_of
+from collector.formats.tfprof.view_output import request_for
+from collector.formats.tfprof.view_result import message_of
 from collector.model.errors import NotFoundError
 from collector.model.profile import Profile
 from collector.proto.v1.views_pb2 import ViewNode

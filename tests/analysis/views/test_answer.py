@@ -11,9 +11,9 @@ from collector.fold.fold import profile_of
 from collector.formats.files import read_profile
 from collector.formats.kineto.attribution import attribute
 from collector.formats.kineto.trace import Trace
-from collector.formats.view_output import request_for
-from collector.formats.view_result import depths, json_chunks, message_of, nest
-from collector.formats.view_table import table_lines
+from collector.formats.tfprof.view_output import request_for
+from collector.formats.tfprof.view_result import depths, json_chunks, message_of, nest
+from collector.formats.tfprof.view_table import table_lines
 from collector.model.errors import InputError, LimitError
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Frame, Op

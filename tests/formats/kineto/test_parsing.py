@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collector.formats.kineto import pieces
+from collector.formats.chrome import pieces
+from collector.formats.chrome.repairs import repair_json
 from collector.formats.kineto.parsing import parse_trace
-from collector.formats.kineto.repairs import repair_json
 from collector.model.errors import InputError, LimitError
 from tests.formats.trace_files import by_name, event, op, recording_of, rows, small_trace, trace_text
 

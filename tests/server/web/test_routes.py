@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 import pytest
 
 from collector import Client
-from collector.formats.profile_proto import read_snapshot
+from collector.formats.tfprof.snapshot import read_snapshot
 from collector.proto.v1.op_metrics_pb2 import OpMetricsDb
 from collector.proto.v1.pprof_pb2 import PprofProfile
 from tests.server.web.made_up_runs import MATMUL, MS, SCRIPT, op, ranks, send

@@ -1,7 +1,7 @@
 import pytest
 
 from collector.fold.fold import profile_of
-from collector.formats.tensorflow import graph_ops, parse_graph, read_run_metadata
+from collector.formats.tfprof.run_metadata import graph_ops, parse_graph, read_run_metadata
 from collector.model.errors import InputError
 from collector.model.ops import Frame, Kind, Shape
 from collector.proto.v1.graph_pb2 import GraphDef

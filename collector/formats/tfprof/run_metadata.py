@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from collector.formats.tensorflow_graph import graph_ops, parse_graph
+from collector.formats.tfprof.graph import graph_ops, parse_graph
 from collector.model.errors import InputError
 from collector.model.events import StepId
 from collector.model.ops import Op

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from collector import Options, QueryClient
 from collector.fold.fold import profile_of
 from collector.formats.files import read_profile
-from collector.formats.profile_proto import read_snapshot, write_snapshot
+from collector.formats.tfprof.snapshot import read_snapshot, write_snapshot
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Frame, Op

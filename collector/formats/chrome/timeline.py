@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from collector.formats import trace_json
-from collector.formats.trace_json import micros
+from collector.formats.chrome import trace_json
+from collector.formats.chrome.trace_json import micros
 from collector.model.errors import InputError
 from collector.model.ops import Kind, Op
 from collector.model.profile import Profile, WorkerEvents

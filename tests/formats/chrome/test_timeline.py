@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collector.fold.fold import profile_of
-from collector.formats.timeline import timeline_chunks
-from collector.formats.tree_timeline import tree_timeline_chunks
+from collector.formats.chrome.timeline import timeline_chunks
+from collector.formats.chrome.tree_timeline import tree_timeline_chunks
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Kind, Op

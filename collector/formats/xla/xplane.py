@@ -9,7 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from collector.formats.step_markers import by_step_and_core, marked_steps, step_at
-from collector.formats.xplane_ops import EAGER_SCOPE, OpFinder, StatReader, Stats, whole_number
+from collector.formats.xla.xplane_ops import EAGER_SCOPE, OpFinder, StatReader, Stats, whole_number
 from collector.model.errors import InputError
 from collector.model.events import EventBatch
 from collector.model.ops import Op

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from collector.formats.hlo import Origin, Program
+from collector.formats.xla.hlo import Origin, Program
 from collector.model.ops import Kind, Op
 from collector.proto.v1.xplane_pb2 import XPlane, XSpace, XStat
 from collector.wire.node_stats import kind_of, node_op

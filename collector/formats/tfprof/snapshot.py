@@ -9,8 +9,8 @@ from typing import BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from collector.formats.tfprof_reader import read_tfprof
-from collector.formats.tfprof_writer import ProfileProtoWriter
+from collector.formats.tfprof.reader import read_tfprof
+from collector.formats.tfprof.writer import ProfileProtoWriter
 from collector.model.errors import InputError
 from collector.model.events import StepId
 from collector.model.profile import Profile, WorkerEvents

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from collector.formats import trace_json
+from collector.formats.chrome import trace_json
 from collector.proto.v1.tfprof_pb2 import GraphNodeProto, MultiGraphNodeProto
 
 Node = GraphNodeProto | MultiGraphNodeProto

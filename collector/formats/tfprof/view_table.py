@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from collector.formats.view_result import depths, message_of
+from collector.formats.tfprof.view_result import depths, message_of
 from collector.model import units
 from collector.model.tfprof.options import MEASURES, Options
 from collector.proto.v1.tfprof_pb2 import GraphNodeProto

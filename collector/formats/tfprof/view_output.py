@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import BinaryIO
 
+from collector.formats.chrome.tree_timeline import tree_timeline_chunks
 from collector.formats.pprof import pprof_of_code_view
-from collector.formats.tree_timeline import tree_timeline_chunks
-from collector.formats.view_result import Result, nest
-from collector.formats.view_table import table_lines
+from collector.formats.tfprof.view_result import Result, nest
+from collector.formats.tfprof.view_table import table_lines
 from collector.model.errors import InputError
 from collector.model.tfprof.options import Options, options_of
 from collector.proto.v1.query_pb2 import Selector

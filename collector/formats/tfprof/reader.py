@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 from typing import Any
 
-from collector.formats.tensorflow_graph import read_stack, with_input_shapes
+from collector.formats.tfprof.graph import read_stack, with_input_shapes
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Op, Shape

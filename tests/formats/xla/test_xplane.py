@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from collector.formats.xplane import read_xspace
+from collector.formats.xla.xplane import read_xspace
 from collector.model.errors import InputError
 from collector.model.ops import Kind
 from collector.model.xprof.op_metrics import export

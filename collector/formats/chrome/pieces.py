@@ -7,7 +7,7 @@ from typing import Generic, TextIO, TypeVar
 import msgspec
 import numpy as np
 
-from collector.formats.kineto.repairs import close_array, repair_json
+from collector.formats.chrome.repairs import close_array, repair_json
 from collector.model.errors import InputError, LimitError
 
 PIECE_CHARS = 1 << 20

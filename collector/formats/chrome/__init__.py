@@ -1,0 +1,1 @@
+"""Chrome's trace JSON: reading it in pieces, and writing timelines."""

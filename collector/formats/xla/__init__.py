@@ -1,0 +1,1 @@
+"""The traces of JAX, TensorFlow 2 and XLA."""
