@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from collector.client.connection import open_channel
+from collector.client.transport.connection import open_channel
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Op
 from collector.model.recording import Recording, Step

@@ -49,7 +49,7 @@ def time_tfprof() -> dict[str, float]:
 
 def ingest_beside_a_slow_view() -> None:
     from collector import QueryClient
-    from collector.client.connection import open_channel
+    from collector.client.transport.connection import open_channel
     from collector.proto.v1.ingest_pb2 import AddGraphRequest, StepDoneRequest
     from collector.proto.v1.ingest_pb2_grpc import IngestStub
     from collector.proto.v1.views_pb2 import ViewRequest

@@ -8,14 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from collector.adapters.jax.adapter import JaxAdapter as JaxAdapter
+    from collector.adapters.keras_callback import KerasCallback as KerasCallback
+    from collector.adapters.pytorch.adapter import TorchAdapter as TorchAdapter
+    from collector.adapters.tensorflow.session_hook import SessionHook as SessionHook
     from collector.analysis.cycle_report import HumanReadableProfileBuilder as HumanReadableProfileBuilder
-    from collector.client.connection import CollectorError as CollectorError
-    from collector.client.connection import Credentials as Credentials
-    from collector.client.jax_steps import JaxAdapter as JaxAdapter
-    from collector.client.keras_callback import KerasCallback as KerasCallback
-    from collector.client.pytorch import TorchAdapter as TorchAdapter
     from collector.client.query import QueryClient as QueryClient
-    from collector.client.session_hook import SessionHook as SessionHook
+    from collector.client.transport.connection import CollectorError as CollectorError
+    from collector.client.transport.connection import Credentials as Credentials
     from collector.client.worker import Client as Client
     from collector.model.errors import InputError as InputError
     from collector.model.tfprof.options import Options as Options
@@ -29,12 +29,12 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Client": "client.worker",
-    "CollectorError": "client.connection",
-    "Credentials": "client.connection",
+    "CollectorError": "client.transport.connection",
+    "Credentials": "client.transport.connection",
     "HumanReadableProfileBuilder": "analysis.cycle_report",
     "InputError": "model.errors",
-    "JaxAdapter": "client.jax_steps",
-    "KerasCallback": "client.keras_callback",
+    "JaxAdapter": "adapters.jax.adapter",
+    "KerasCallback": "adapters.keras_callback",
     "NodeExecStats": "proto.v1.step_stats_pb2",
     "OpMetrics": "proto.v1.op_metrics_pb2",
     "OpMetricsDb": "proto.v1.op_metrics_pb2",
@@ -44,8 +44,8 @@ _HOMES = {
     "QueryClient": "client.query",
     "RunMetadata": "proto.v1.step_stats_pb2",
     "Selector": "proto.v1.query_pb2",
-    "SessionHook": "client.session_hook",
-    "TorchAdapter": "client.pytorch",
+    "SessionHook": "adapters.tensorflow.session_hook",
+    "TorchAdapter": "adapters.pytorch.adapter",
 }
 _NEED_A_FRAMEWORK = ("JaxAdapter", "KerasCallback", "SessionHook", "TorchAdapter")
 

@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 
-from collector.client.connection import CollectorError, Credentials
 from collector.client.query import QueryClient
+from collector.client.transport.connection import CollectorError, Credentials
 from collector.client.worker import Client
 from collector.demo.nats_servers import running_nats
 from collector.store.jetstream.connection import connect, explained, patiently

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from collector import Client, QueryClient, Selector
-from collector.client.connection import open_channel
+from collector.client.transport.connection import open_channel
 from collector.model.ops import Op
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest
 from collector.proto.v1.ingest_pb2_grpc import IngestStub

@@ -13,8 +13,8 @@ from typing import Annotated
 import typer
 
 from collector.cli.output import note, progress
-from collector.client.connection import CollectorError, Credentials
 from collector.client.query import QueryClient
+from collector.client.transport.connection import CollectorError, Credentials
 from collector.demo import job
 from collector.demo.daemon import Addresses, running_daemon
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from collector.cli.options import Server
-from collector.client.connection import Credentials
+from collector.client.transport.connection import Credentials
 from collector.model.errors import InputError
 from collector.wire.validation import check_run_name
 
@@ -35,7 +35,7 @@ def execute(
     credentials.tls()
     credentials.metadata()
 
-    boot = str(files("collector.client") / "pytorch_boot")
+    boot = str(files("collector.adapters.pytorch") / "boot")
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [boot, os.environ.get("PYTHONPATH")])),
         "OPCOLLECTOR_EXEC_RUN": run,

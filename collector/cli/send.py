@@ -14,7 +14,7 @@ from collector.model.units import safe
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
 
-    from collector.client.upload import Spool
+    from collector.client.transport.upload import Spool
     from collector.formats.files import Part
     from collector.proto.v1.ingest_pb2 import Ack
 
@@ -42,7 +42,7 @@ def send(
     server: options.Server = None,
 ) -> None:
     """Send trace files to the daemon. What it already has is not counted again."""
-    from collector.client.upload import Uploader, open_spool
+    from collector.client.transport.upload import Uploader, open_spool
     from collector.formats.files import FileReader
     from collector.wire.validation import check_run_name
 

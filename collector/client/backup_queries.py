@@ -2,7 +2,7 @@
 
 from typing import BinaryIO
 
-from collector.client.connection import Connection
+from collector.client.transport.connection import Connection
 from collector.proto.v1.backup_pb2 import BackupRequest
 from collector.proto.v1.backup_pb2_grpc import BackupsStub
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from collector.client.connection import Connection
+from collector.client.transport.connection import Connection
 from collector.proto.v1 import diagnosis_pb2 as pb
 from collector.proto.v1.diagnosis_pb2_grpc import DiagnosisStub
 from collector.proto.v1.query_pb2 import Selector

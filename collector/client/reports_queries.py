@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import BinaryIO
 
-from collector.client.connection import Connection
+from collector.client.transport.connection import Connection
 from collector.proto.v1 import reports_pb2 as pb
 from collector.proto.v1.query_pb2 import Coverage, Selector
 from collector.proto.v1.reports_pb2_grpc import ReportsStub

@@ -1,6 +1,6 @@
 """The Sampling service's calls."""
 
-from collector.client.connection import Connection
+from collector.client.transport.connection import Connection
 from collector.proto.v1.ingest_pb2 import StepRange
 from collector.proto.v1.sampling_pb2 import CaptureRequest
 from collector.proto.v1.sampling_pb2_grpc import SamplingStub

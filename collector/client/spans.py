@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from types import FrameType
 
-from collector.client.entries import Entry, RawStack, TimedOp
 from collector.client.step_counter import StepCounter
 from collector.client.step_status import code_and_message
+from collector.client.transport.entries import Entry, RawStack, TimedOp
 from collector.model.events import StepId
 from collector.model.recording import Step
 

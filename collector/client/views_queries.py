@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import BinaryIO
 
-from collector.client.connection import Connection
+from collector.client.transport.connection import Connection
 from collector.formats.tfprof.view_output import deliver, request_for
 from collector.formats.tfprof.view_result import Result
 from collector.model.tfprof.options import Options, step_selector

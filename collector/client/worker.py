@@ -8,15 +8,15 @@ from dataclasses import replace
 from google.protobuf.message import Message
 
 from collector.client import process_events
-from collector.client.connection import Credentials, default_server
-from collector.client.entries import Deferred
 from collector.client.identity import default_worker
-from collector.client.sender import keep_grpc_loaded
 from collector.client.spans import OpSpan, Spans, StepSpan
 from collector.client.step_counter import StepCounter
 from collector.client.step_status import FinalStatus, code_and_message
 from collector.client.tensorflow_messages import graph_reader, step_reader
-from collector.client.uplink import Uplink
+from collector.client.transport.connection import Credentials, default_server
+from collector.client.transport.entries import Deferred
+from collector.client.transport.sender import keep_grpc_loaded
+from collector.client.transport.uplink import Uplink
 from collector.model.errors import InputError
 from collector.model.events import StepId
 from collector.model.ops import Kind

@@ -8,7 +8,7 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from collector.client.connection import CollectorError
+from collector.client.transport.connection import CollectorError
 from collector.demo import job
 from collector.demo.daemon import running_daemon
 from collector.demo.nats_servers import running_nats

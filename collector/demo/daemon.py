@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from collector.client.connection import CollectorError
+from collector.client.transport.connection import CollectorError
 
 _PATIENCE_SECONDS = 60
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collector.client.connection import CollectorError, Credentials
+from collector.client.transport.connection import CollectorError, Credentials
 from collector.client.worker import Client
 from collector.demo.model import PARAMETERS, Classifier
 

@@ -11,7 +11,7 @@ from enum import Enum
 
 import grpc
 
-from collector.client.connection import parse_tokens, read_tokens
+from collector.client.transport.connection import parse_tokens, read_tokens
 from collector.model.errors import InputError
 from collector.server.settings import Settings, is_loopback
 

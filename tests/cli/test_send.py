@@ -5,7 +5,7 @@ from itertools import islice
 import pytest
 
 from collector.client.query import QueryClient
-from collector.client.upload import Uploader
+from collector.client.transport.upload import Uploader
 from collector.formats.files import FileReader
 from collector.wire.batches import cut
 from tests.formats.trace_files import op, small_trace, trace_text

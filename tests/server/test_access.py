@@ -13,7 +13,7 @@ import trustme
 from aiohttp import web
 
 from collector import Client, CollectorError, Credentials, QueryClient
-from collector.client.connection import open_channel
+from collector.client.transport.connection import open_channel
 from collector.model.errors import InputError
 from collector.server.access import Access
 from collector.server.settings import Settings

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from collector.client.connection import CHANNEL_OPTIONS, Credentials
+from collector.client.transport.connection import CHANNEL_OPTIONS, Credentials
 from collector.model.errors import InputError, NotFoundError
 from collector.proto.v1.peer_pb2 import PeerRequest
 from collector.proto.v1.peer_pb2_grpc import PeerStub

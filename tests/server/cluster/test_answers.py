@@ -6,7 +6,7 @@ from dataclasses import replace
 import grpc
 import pytest
 
-from collector.client.connection import CollectorError
+from collector.client.transport.connection import CollectorError
 from collector.model.ops import Op
 from collector.model.recording import Recording
 from collector.proto.v1.batch_pb2 import Batch

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from collector.client.connection import CollectorError
+from collector.client.transport.connection import CollectorError
 from collector.proto.v1.journal_pb2 import Deletion, Record
 from collector.proto.v1.query_pb2 import Selector
 from collector.server.cluster.partition import partition_of

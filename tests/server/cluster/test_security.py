@@ -9,7 +9,7 @@ import nkeys
 import pytest
 import trustme
 
-from collector.client.connection import Credentials, open_channel
+from collector.client.transport.connection import Credentials, open_channel
 from collector.client.worker import Client
 from collector.proto.v1.peer_pb2 import PeerRequest
 from collector.proto.v1.peer_pb2_grpc import PeerStub

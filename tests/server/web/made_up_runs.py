@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from collector.client.upload import Uploader
+from collector.client.transport.upload import Uploader
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Frame, Kind, Op, Shape
 from collector.model.recording import CoreSpec, Recording, Step

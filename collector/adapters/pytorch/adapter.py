@@ -11,10 +11,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from collector.adapters.pytorch.optimizers import LeadOptimizer
+from collector.adapters.pytorch.recorder import recorder
+from collector.adapters.pytorch.session import Session, may_switch, wait_for_gpus
 from collector.client.notices import warn_once
-from collector.client.pytorch_optimizers import LeadOptimizer
-from collector.client.pytorch_recorder import recorder
-from collector.client.pytorch_session import Session, may_switch, wait_for_gpus
 from collector.client.spans import now_ns
 from collector.client.worker import Client
 from collector.model.errors import InputError

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from collector.client.definitions import Definitions
-from collector.client.entries import Deferred, Entry, NodeEntry, TimedOp, timed_op
 from collector.client.notices import warn_once
-from collector.client.outbox import Outbox
+from collector.client.transport.definitions import Definitions
+from collector.client.transport.entries import Deferred, Entry, NodeEntry, TimedOp, timed_op
+from collector.client.transport.outbox import Outbox
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Op
 from collector.model.recording import Recording, Step

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from collector.client.connection import Connection
+from collector.client.transport.connection import Connection
 from collector.model.errors import InputError
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.ingest_pb2 import Ack

@@ -14,7 +14,7 @@ import torch
 from torch._C import _autograd as native
 from torch.autograd.profiler import profile, record_function
 
-from collector.client.pytorch_calls import CallLog
+from collector.adapters.pytorch.calls import CallLog
 from collector.formats.kineto.attribution import attribute
 from collector.formats.kineto.parsing import parse_trace
 from collector.formats.kineto.trace import Role

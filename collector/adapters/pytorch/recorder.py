@@ -18,7 +18,7 @@ import torch
 import torch._dynamo
 from torch.autograd import profiler, profiler_legacy
 
-from collector.client.pytorch_session import Session, instances, may_switch, silence_kineto
+from collector.adapters.pytorch.session import Session, instances, may_switch, silence_kineto
 
 _HANDOVER_TIMEOUT_S = 60.0
 _NUDGE_EVERY_S = 0.02

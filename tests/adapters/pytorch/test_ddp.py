@@ -7,7 +7,7 @@ import pytest
 
 from collector import QueryClient
 from collector.model.sampling import draw
-from tests.client.pytorch_runs import counts_by_step, summary, top, under_exec
+from tests.adapters.pytorch.runs import counts_by_step, summary, top, under_exec
 from tests.daemons import ROOT, environment, wait_until
 
 pytestmark = pytest.mark.interop

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from collector.client.sampled_steps import SampledSteps
+from collector.adapters.sampled_steps import SampledSteps
+from collector.adapters.tensorflow.tracer import op_log_of
 from collector.client.tensorflow_messages import step_reader
-from collector.client.tensorflow_tracer import op_log_of
 from collector.client.worker import Client
 from collector.model.recording import Recording
 

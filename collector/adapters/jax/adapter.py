@@ -8,9 +8,9 @@ import jax
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from collector.client.sampled_steps import SampledSteps
+from collector.adapters.jax.programs import ProgramCost, with_programs
+from collector.adapters.sampled_steps import SampledSteps
 from collector.client.worker import Client
-from collector.client.xla_programs import ProgramCost, with_programs
 from collector.formats.xla.xplane import read_xspace
 from collector.model.recording import Recording
 

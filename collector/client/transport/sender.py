@@ -9,10 +9,10 @@ from typing import Any
 
 import grpc
 
-from collector.client.connection import Credentials, explain, open_channel
-from collector.client.definitions import Definitions
 from collector.client.notices import warn_once
-from collector.client.outbox import Outbox
+from collector.client.transport.connection import Credentials, explain, open_channel
+from collector.client.transport.definitions import Definitions
+from collector.client.transport.outbox import Outbox
 from collector.model.run_settings import RunSettings
 from collector.model.sampling import settings_of
 from collector.proto.v1.ingest_pb2 import Ack

@@ -73,9 +73,9 @@ def _attach() -> None:
         spec = importlib.util.find_spec("collector")
         if spec is None or spec.origin is None:
             raise ImportError(f"opcollector is not installed for {sys.executable}")
-        if not os.path.exists(os.path.join(os.path.dirname(spec.origin), "client", "pytorch_boot")):
+        if not os.path.exists(os.path.join(os.path.dirname(spec.origin), "adapters", "pytorch", "boot")):
             raise ImportError(f"{spec.origin} hides opcollector's package of the same name")
-        from collector.client.pytorch import attach_unless_attached
+        from collector.adapters.pytorch.adapter import attach_unless_attached
 
         attach_unless_attached()
     except Exception as error:  # the script must run, whatever is wrong with us

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import keras
 
-from collector.client.sampled_steps import SampledSteps, Tracer
+from collector.adapters.sampled_steps import SampledSteps, Tracer
 from collector.client.worker import Client
 from collector.model.errors import InputError
 
@@ -42,11 +42,11 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def _tracer(self, client: Client) -> Tracer:
         backend = keras.backend.backend()
         if backend == "tensorflow":
-            from collector.client.tensorflow_tracer import TensorFlowTracer
+            from collector.adapters.tensorflow.tracer import TensorFlowTracer
 
             return TensorFlowTracer(client, lambda: self.model.train_function)
         if backend == "jax":
-            from collector.client.jax_steps import JaxTracer
+            from collector.adapters.jax.adapter import JaxTracer
 
             return JaxTracer()
         raise InputError(f"KerasCallback cannot trace the {backend} backend; for torch, use `opcollector exec`")

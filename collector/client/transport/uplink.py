@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Callable
 
 from collector.client import process_events
-from collector.client.connection import Credentials
-from collector.client.definitions import Definitions
-from collector.client.entries import Deferred, Entry, TimedOp
 from collector.client.notices import warn_once
-from collector.client.outbox import Outbox
-from collector.client.packer import Packer
-from collector.client.sender import Sender
+from collector.client.transport.connection import Credentials
+from collector.client.transport.definitions import Definitions
+from collector.client.transport.entries import Deferred, Entry, TimedOp
+from collector.client.transport.outbox import Outbox
+from collector.client.transport.packer import Packer
+from collector.client.transport.sender import Sender
 from collector.model.run_settings import RunSettings
 from collector.proto.v1.batch_pb2 import Batch
 

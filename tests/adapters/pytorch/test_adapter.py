@@ -12,7 +12,7 @@ import pytest
 from collector import OpMetricsDb
 from collector.formats.files import read_profile
 from collector.formats.tfprof.snapshot import read_snapshot
-from tests.client.pytorch_runs import counts_by_step, summary, top, under_exec
+from tests.adapters.pytorch.runs import counts_by_step, summary, top, under_exec
 from tests.daemons import Daemon, environment
 
 pytestmark = pytest.mark.interop
@@ -211,7 +211,7 @@ def test_an_exception_fails_the_open_step_and_keeps_its_ops(job, daemon, product
     done = job("failing", run=run, check=False)
     assert done.returncode == 1
     assert done.stderr.endswith("ValueError: the loss is not finite\n")
-    assert "collector/client" not in done.stderr
+    assert "collector/adapters" not in done.stderr
     assert summary(daemon, run).failed_steps == 1
     assert "the loss is not finite" in summary(daemon, run).last_failure
     assert products(run) == {0: 2, 1: 2, 2: 2}

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collector.client.outbox import Outbox
+from collector.client.transport.outbox import Outbox
 from collector.proto.v1.batch_pb2 import Batch
 
 LIMIT = 8192

@@ -1,0 +1,1 @@
+"""Following a PyTorch job, through `TorchAdapter` or `opcollector exec`."""
