@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 
-from collector.analysis.regressions import find_regressions
-from collector.analysis.stragglers import find_stragglers
+from collector.analysis.diagnosis.regressions import find_regressions
+from collector.analysis.diagnosis.stragglers import find_stragglers
+from tests.analysis.diagnosis.noise import Noise, crowded, self_times
+from tests.analysis.diagnosis.simulation import simulate
 from tests.daemons import TRACES
-from tests.diagnosis.noise import Noise, crowded, self_times
-from tests.diagnosis.simulation import simulate
 
 RUNS = {4: 10, 32: 10, 1000: 2}  # for each cell, by the number of workers
 HEALTHY_TIMES = 3

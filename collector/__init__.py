@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from collector.adapters.keras_callback import KerasCallback as KerasCallback
     from collector.adapters.pytorch.adapter import TorchAdapter as TorchAdapter
     from collector.adapters.tensorflow.session_hook import SessionHook as SessionHook
-    from collector.analysis.cycle_report import HumanReadableProfileBuilder as HumanReadableProfileBuilder
+    from collector.analysis.reports.cycle_report import HumanReadableProfileBuilder as HumanReadableProfileBuilder
     from collector.client.query import QueryClient as QueryClient
     from collector.client.transport.connection import CollectorError as CollectorError
     from collector.client.transport.connection import Credentials as Credentials
@@ -31,7 +31,7 @@ _HOMES = {
     "Client": "client.worker",
     "CollectorError": "client.transport.connection",
     "Credentials": "client.transport.connection",
-    "HumanReadableProfileBuilder": "analysis.cycle_report",
+    "HumanReadableProfileBuilder": "analysis.reports.cycle_report",
     "InputError": "model.errors",
     "JaxAdapter": "adapters.jax.adapter",
     "KerasCallback": "adapters.keras_callback",

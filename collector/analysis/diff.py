@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collector.analysis.step_times import StepTimes
+from collector.analysis.diagnosis.step_times import StepTimes
 from collector.model.errors import InputError
 from collector.model.ops import Op
 from collector.model.profile import Profile

@@ -46,7 +46,7 @@ def stragglers(
     server: options.Server = None,
 ) -> None:
     """Find workers that are slower than their peers or have fallen silent, and say why."""
-    from collector.analysis.stragglers import find_stragglers
+    from collector.analysis.diagnosis.stragglers import find_stragglers
 
     source = Source(run, paths, server, options.selector(workers, devices, steps, since), file_type)
     response = source.ask(find_stragglers, lambda client, name: client.stragglers(name, selector=source.selector))
@@ -79,7 +79,7 @@ def regressions(
     server: options.Server = None,
 ) -> None:
     """Find ops, and the step time, that became slower at some step and stayed so."""
-    from collector.analysis.regressions import find_regressions
+    from collector.analysis.diagnosis.regressions import find_regressions
 
     source = Source(run, paths, server, options.selector(workers, devices, steps, since), file_type)
     response = source.ask(find_regressions, lambda client, name: client.regressions(name, selector=source.selector))

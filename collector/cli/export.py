@@ -85,7 +85,7 @@ def _fetch_op_metrics(client: "QueryClient", run: str, out: BinaryIO, selector: 
 
 
 def _write_pprof(profile: "Profile", out: BinaryIO) -> Coverage:
-    from collector.analysis.stack_samples import stack_samples
+    from collector.analysis.views.op_stacks import stack_samples
     from collector.formats.pprof import pprof_of_samples
 
     samples, notes = stack_samples(profile)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from collector.analysis.accelerators import ACCELERATORS
+from collector.analysis.reports.accelerators import ACCELERATORS
 from collector.cli import options
 from collector.cli.output import note, print_coverage, print_rows, terminal_width
 from collector.cli.source import Source
@@ -48,7 +48,7 @@ def report(
     server: options.Server = None,
 ) -> None:
     """Show each op's cycles, rates and distance from the roofline, as XLA's human-readable profile does."""
-    from collector.analysis.report import report as answer
+    from collector.analysis.reports.report import report as answer
 
     source = Source(run, paths, server, options.selector(workers, devices, steps, since), file_type)
     rates = Rates(
@@ -72,7 +72,7 @@ def report(
 
 
 def _text(section: ReportSection, limit: int) -> str:
-    from collector.analysis.report import format_section
+    from collector.analysis.reports.report import format_section
 
     section.name = safe(section.name)
     for row in section.rows:

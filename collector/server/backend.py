@@ -18,10 +18,10 @@ from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.batch_pb2 import Sequence as Numbered
 from collector.proto.v1.journal_pb2 import FoldLimits, Record
 from collector.proto.v1.query_pb2 import ListRunsResponse, Selector
+from collector.server.background.tasks import Tasks
 from collector.server.errors import UnavailableError
-from collector.server.follower import Follower
+from collector.server.ingest.follower import Follower
 from collector.server.settings import Settings
-from collector.server.tasks import Tasks
 from collector.store.archive import Archive
 from collector.store.checkpoints import CheckpointFiles
 from collector.store.directory import DataDirectory

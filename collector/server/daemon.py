@@ -18,29 +18,29 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import ProcessCollector, disable_created_metrics
 
 from collector.model.errors import InputError
-from collector.server import (
+from collector.server.access import Access
+from collector.server.backend import open_local
+from collector.server.background.retention import expire_runs
+from collector.server.background.snapshotter import Snapshotter
+from collector.server.background.tasks import Tasks
+from collector.server.background.watch import Watch
+from collector.server.cluster import check_settings, join
+from collector.server.engine import Engine
+from collector.server.ingest import service as ingest_service
+from collector.server.process import return_freed_memory, tune_process
+from collector.server.rpc import (
     admin_service,
     backup_service,
     diagnosis_service,
-    ingest_service,
     query_service,
     reports_service,
     sampling_service,
     views_service,
 )
-from collector.server.access import Access
-from collector.server.backend import open_local
-from collector.server.cluster import check_settings, join
-from collector.server.engine import Engine
-from collector.server.http import make_app
-from collector.server.interceptor import Interceptor
-from collector.server.metrics import Metrics
-from collector.server.process import return_freed_memory, tune_process
-from collector.server.retention import expire_runs
+from collector.server.rpc.interceptor import Interceptor
 from collector.server.settings import Settings, split_address
-from collector.server.snapshotter import Snapshotter
-from collector.server.tasks import Tasks
-from collector.server.watch import Watch
+from collector.server.web.http import make_app
+from collector.server.web.metrics import Metrics
 from collector.store.directory import open_directory
 from collector.store.snapshots import SnapshotFiles
 

@@ -8,7 +8,7 @@ from collector.model.ops import Op
 from collector.model.selection import select
 from collector.proto.v1.diagnosis_pb2 import DiffRequest, DiffSide
 from collector.proto.v1.query_pb2 import Selector
-from tests.diagnosis.runs import GAP, HEAD, MS, NORM, run_with, slow
+from tests.analysis.diagnosis.runs import GAP, HEAD, MS, NORM, run_with, slow
 
 
 def changes(response):

@@ -10,7 +10,7 @@ from collector.model.errors import InputError
 from collector.model.ops import Op
 from collector.proto.v1.diagnosis_pb2 import DiffResponse, DiffRow
 from collector.proto.v1.query_pb2 import Coverage
-from tests.diagnosis.runs import recordings, slow
+from tests.analysis.diagnosis.runs import recordings, slow
 from tests.recordings import send
 
 

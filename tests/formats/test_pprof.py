@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from collector.analysis.stack_samples import stack_samples
+from collector.analysis.views.op_stacks import stack_samples
 from collector.fold.fold import profile_of
 from collector.formats.pprof import pprof_of_code_view, pprof_of_samples
 from collector.model.errors import InputError

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from collector.model.errors import InputError
+from collector.server.background.tasks import Tasks
 from collector.server.settings import Settings
-from collector.server.tasks import Tasks
 from collector.store.directory import DataDirectory
 from collector.store.snapshots import SnapshotFiles
 

@@ -28,7 +28,7 @@ from collector.server.cluster.shard import Shard
 from collector.server.cluster.writer import Writer
 from collector.server.engine import in_thread
 from collector.server.errors import UnavailableError
-from collector.server.follower import Follower
+from collector.server.ingest.follower import Follower
 from collector.store.errors import StorageError
 from collector.store.jetstream.connection import all_of
 from collector.store.jetstream.roster import Holder

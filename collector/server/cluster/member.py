@@ -14,6 +14,8 @@ from msgspec.structs import replace
 from collector.model.errors import InputError
 from collector.proto.v1.peer_pb2 import PeerRelease, PeerRequest
 from collector.proto.v1.peer_pb2_grpc import add_PeerServicer_to_server
+from collector.server.background.snapshotter import Snapshotter
+from collector.server.background.tasks import Tasks
 from collector.server.cluster import share_of
 from collector.server.cluster.backend import ClusterBackend
 from collector.server.cluster.partition import Surroundings
@@ -23,8 +25,6 @@ from collector.server.cluster.shard import Shard
 from collector.server.cluster.snapshots import ClusterSnapshotter
 from collector.server.engine import Engine
 from collector.server.settings import Settings
-from collector.server.snapshotter import Snapshotter
-from collector.server.tasks import Tasks
 from collector.store.directory import DataDirectory
 from collector.store.errors import StorageError
 from collector.store.jetstream.connection import all_of, connect, patiently

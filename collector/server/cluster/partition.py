@@ -13,9 +13,9 @@ import structlog
 
 from collector.fold.fold import Changes
 from collector.proto.v1.journal_pb2 import FoldLimits, Record
-from collector.server.follower import Follower
+from collector.server.background.tasks import Tasks
+from collector.server.ingest.follower import Follower
 from collector.server.settings import Settings
-from collector.server.tasks import Tasks
 from collector.store.archive import Archive
 from collector.store.checkpoints import Checkpoint
 from collector.store.errors import DamagedError, StorageError

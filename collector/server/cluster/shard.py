@@ -9,7 +9,7 @@ from nats.aio.client import Client
 
 from collector.fold.run_state import RunState
 from collector.server.cluster.partition import Surroundings, open_partition
-from collector.server.follower import Follower
+from collector.server.ingest.follower import Follower
 from collector.store.errors import DamagedError, StorageError
 from collector.store.jetstream.connection import all_of
 

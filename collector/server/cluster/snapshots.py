@@ -8,12 +8,12 @@ from collector.model.errors import NotFoundError
 from collector.proto.v1.admin_pb2 import TakeSnapshotResponse
 from collector.proto.v1.peer_pb2 import PeerRequest
 from collector.proto.v1.query_pb2 import Chunk, FetchSnapshotRequest, ListSnapshotsResponse, Snapshot
+from collector.server.background.snapshotter import Snapshotter
 from collector.server.cluster.backend import ClusterBackend
 from collector.server.cluster.partition import partition_of
 from collector.server.cluster.peers import AwayError
 from collector.server.engine import Engine
 from collector.server.errors import UnavailableError
-from collector.server.snapshotter import Snapshotter
 from collector.store.errors import StorageError
 from collector.store.jetstream.connection import all_of
 from collector.store.jetstream.roster import Holder

@@ -7,8 +7,8 @@ from aiohttp import web
 
 from collector.model.profile import Profile
 from collector.proto.v1.diagnosis_pb2 import DiffRequest, DiffSide
-from collector.server import diagnosis_service
 from collector.server.engine import Engine
+from collector.server.rpc import diagnosis_service
 from collector.server.web.address import Address
 from collector.server.web.table import arrange
 

@@ -13,9 +13,9 @@ from collector.model.profile import Profile
 from collector.model.selection import coverage_of_steps
 from collector.model.xprof import op_metrics
 from collector.proto.v1.query_pb2 import Coverage
-from collector.server.chunks import stream_file
 from collector.server.engine import Engine
-from collector.server.reports_service import write_pprof
+from collector.server.rpc.chunks import stream_file
+from collector.server.rpc.reports_service import write_pprof
 from collector.server.web.address import Address
 
 

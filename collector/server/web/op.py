@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.analysis.op_types import line_of
+from collector.analysis.diagnosis.op_types import line_of
 from collector.model.errors import InputError, NotFoundError
 from collector.model.ops import Op
 from collector.model.profile import Profile, Worker

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from collector.analysis.step_times import StepTimes
+from collector.analysis.diagnosis.step_times import StepTimes
 from collector.analysis.top import top
 from collector.model.profile import Profile
 from collector.model.steps import worker_key
 from collector.model.units import safe
 from collector.proto.v1.diagnosis_pb2 import Regression, RegressionsRequest, WorkerScore
 from collector.proto.v1.query_pb2 import TopRequest
-from collector.server import diagnosis_service
 from collector.server.engine import Engine
+from collector.server.rpc import diagnosis_service
 from collector.server.web import step_charts
 from collector.server.web.address import Address
 from collector.server.web.table import arrange, natural_order

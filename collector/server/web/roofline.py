@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any, NamedTuple
 
-from collector.analysis.accelerators import ACCELERATORS
-from collector.analysis.report import path_of, report
+from collector.analysis.reports.accelerators import ACCELERATORS
+from collector.analysis.reports.report import path_of, report
 from collector.model.profile import Profile
 from collector.model.units import safe
 from collector.proto.v1.reports_pb2 import GetReportRequest, ReportRow, ReportSection

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from collector.analysis.shifts import Values
-from collector.analysis.step_times import StepTimes
+from collector.analysis.diagnosis.shifts import Values
+from collector.analysis.diagnosis.step_times import StepTimes
 from collector.model.units import safe
 from collector.proto.v1.query_pb2 import Coverage
 

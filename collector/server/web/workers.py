@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from collector.analysis.peer_scores import MIN_WORKERS
+from collector.analysis.diagnosis.peer_scores import MIN_WORKERS
 from collector.model.errors import NotFoundError
 from collector.proto.v1.diagnosis_pb2 import BreakdownRequest, BreakdownResponse, StragglersRequest, StragglersResponse
-from collector.server import diagnosis_service
 from collector.server.engine import Engine
+from collector.server.rpc import diagnosis_service
 from collector.server.web.address import Address
 from collector.server.web.table import arrange
 

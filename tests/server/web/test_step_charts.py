@@ -1,6 +1,6 @@
 import numpy as np
 
-from collector.analysis.step_times import StepTimes
+from collector.analysis.diagnosis.step_times import StepTimes
 from collector.model.steps import STEP_ROW
 from collector.server.web.step_charts import heat_map, op_history, step_time
 

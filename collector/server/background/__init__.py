@@ -1,0 +1,1 @@
+"""What the daemon does unasked: snapshots, expiry, sampling and the watch."""

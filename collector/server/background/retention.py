@@ -1,0 +1,26 @@
+"""Deleting runs that have sent nothing for a long time."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import structlog
+
+from collector.model.errors import NotFoundError
+from collector.proto.v1.journal_pb2 import Deletion
+from collector.server.background.snapshotter import Snapshotter
+from collector.server.engine import Engine
+from collector.server.errors import UnavailableError
+
+log = structlog.get_logger()
+
+
+async def expire_runs(engine: Engine, snapshotter: Snapshotter) -> None:
+    """Goes by when data arrived, so that an imported trace from long ago is not expired on sight."""
+    while seconds := engine.settings.retention_days * 86400:
+        await asyncio.sleep(min(seconds / 4, 60))
+        cutoff_ns = time.time_ns() - int(seconds * 1e9)
+        for name in [name for name, run in engine.runs.items() if run.changed_ns <= cutoff_ns]:
+            with suppress(UnavailableError, NotFoundError):  # or deleted meanwhile
+                await snapshotter.delete(Deletion(run=name, unless_seen_after_ns=cutoff_ns))
+                log.info("expired a run", run=name)

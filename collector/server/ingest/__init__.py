@@ -1,0 +1,1 @@
+"""The way in: admitting workers' data, and folding the journal."""

@@ -1,0 +1,49 @@
+"""Jobs that are recorded on the spot, with other models, sizes and faults than the shared traces have.
+
+A busy machine adds real slowdowns of its own, so these tests ask for the injected fault as the worst finding.
+"""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from collector.analysis.diagnosis.regressions import find_regressions
+from collector.analysis.diagnosis.stragglers import find_stragglers
+from collector.formats.files import read_profile
+
+pytestmark = pytest.mark.interop
+
+FIRST_STEP = 13
+
+
+@pytest.fixture
+def record(outside, tmp_path):
+    def run(flags):
+        script = Path(__file__).with_name("record_ddp.py")
+        command = [outside("torch"), script, tmp_path, f"--first-step={FIRST_STEP}", "--delay-ms=300", *flags.split()]
+        done = subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, timeout=500)
+        assert done.returncode == 0, done.stderr.decode()
+        return read_profile([tmp_path], note=print)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--ranks 3 --rank 2 --fault op --stacks", ("rank-2", "op", "aten::sort", "rank_scores")),
+        ("--ranks 5 --rank 0 --fault gap --bucket-mb 0.05", ("rank-0", "outside_ops", "", "")),
+    ],
+)
+def test_a_slow_rank(record, flags, expected):
+    worst = find_stragglers(record(flags)).workers[0]
+    assert (worst.worker, worst.cause, worst.op, worst.line.rpartition(":")[2]) == expected
+    assert abs(worst.since_step - FIRST_STEP) <= 1
+
+
+def test_a_slower_loader_on_every_rank(record):
+    worst = find_regressions(record("--ranks 2 --fault all-input")).regressions[0]
+    assert (worst.kind, worst.since_step) == ("input", FIRST_STEP)
+    assert worst.after_ns >= 300e6
