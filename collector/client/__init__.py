@@ -1,1 +1,1 @@
-"""The worker side, the framework adapters and the query client."""
+"""The worker's `Client` with its transport, and the query client."""

@@ -1,1 +1,1 @@
-"""Ops, events, totals, profiles and the fold: values and pure functions, with no I/O and no clock."""
+"""Values, and pure functions of them: ops, events, steps, totals, the `Profile` and its selection."""

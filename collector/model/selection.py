@@ -1,6 +1,7 @@
 """Narrowing a profile to some workers, devices and steps."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -8,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from collector.fold.worker_state import OpenStep, WorkerState
 from collector.model.errors import InputError, NotFoundError
 from collector.model.profile import Profile, StepCounts, Worker, WorkerEvents
 from collector.model.ranges import Ranges
@@ -174,22 +174,25 @@ def _numbers(spans: Iterable[tuple[int, int]], profile: Profile) -> Ranges:
 
 
 def _totals_of(events: Iterable[WorkerEvents]) -> dict[str, dict[str, Totals]]:
-    workers: dict[str, WorkerState] = {}
-    steps: dict[object, OpenStep] = {}
+    """By worker and device."""
+    by_core: dict[tuple[str, str], dict[object, list[Totals]]] = defaultdict(lambda: defaultdict(list))
     for one in events:
-        worker, batch = workers.setdefault(one.worker, WorkerState()), one.batch
-        step = steps.setdefault(_row_key(one), OpenStep())
-        worker.add_totals(batch.device, worker.join_step(step, batch.device, Totals.of_events(batch), len(batch)))
-    return {name: worker.totals for name, worker in workers.items()}
+        by_core[one.worker, one.batch.device][_row_key(one)].append(Totals.of_events(one.batch))
+
+    totals: dict[str, dict[str, Totals]] = defaultdict(dict)
+    for (worker, device), by_step in by_core.items():
+        totals[worker][device] = merge_totals(_at_most_steps(merge_totals(parts), 1) for parts in by_step.values())
+    return totals
+
+
+def _at_most_steps(totals: Totals, steps: int) -> Totals:
+    """Each part of a step counts that step for its ops, so a sum of the parts counts it too often."""
+    return replace(totals, columns={**totals.columns, "steps": np.minimum(totals["steps"], steps)})
 
 
 def _per_step(windows: Iterable[OpWindow]) -> Totals:
     """The sum of windows, in which a step counts once for an op however many workers ran it."""
-    parts = []
-    for window in windows:
-        steps = np.minimum(window.totals["steps"], window.steps)
-        parts.append(replace(window.totals, columns={**window.totals.columns, "steps": steps}))
-    return merge_totals(parts)
+    return merge_totals(_at_most_steps(window.totals, window.steps) for window in windows)
 
 
 def _counts(rows: StepRows, profile: Profile, last: int) -> dict[str, StepCounts]:

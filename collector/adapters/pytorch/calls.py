@@ -20,12 +20,13 @@ import torch
 from torch._dynamo.eval_frame import skip_code
 from torch.autograd.profiler import record_function
 
+import collector
 from collector.formats.kineto.trace import Role, Trace
 
 _CHECK_EVERY = 256  # calls
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _ANNOTATION_ENTRY = record_function.__enter__.__code__
-_OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_OWN_FOLDER = os.path.dirname(collector.__file__) + os.sep
 
 
 class CallLog:

@@ -1,4 +1,4 @@
-"""Small PyTorch jobs, run in torch's environment: `python pytorch_jobs.py JOB`.
+"""Small PyTorch jobs, run in torch's environment: `python jobs.py JOB`.
 
 Those that make no adapter are unchanged scripts, for `opcollector exec`. Each step of `Model` has two `aten::addmm`.
 """

@@ -1,4 +1,4 @@
-"""The live adapter with the real torch. The jobs are in pytorch_jobs.py."""
+"""The live adapter with the real torch. The jobs are in jobs.py."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from tests.daemons import Daemon, environment
 
 pytestmark = pytest.mark.interop
 
-JOBS = Path(__file__).with_name("pytorch_jobs.py")
+JOBS = Path(__file__).with_name("jobs.py")
 
 
 @pytest.fixture(scope="module")
