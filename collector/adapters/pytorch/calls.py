@@ -12,6 +12,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
@@ -20,13 +21,12 @@ import torch
 from torch._dynamo.eval_frame import skip_code
 from torch.autograd.profiler import record_function
 
-import collector
 from collector.formats.kineto.trace import Role, Trace
 
 _CHECK_EVERY = 256  # calls
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _ANNOTATION_ENTRY = record_function.__enter__.__code__
-_OWN_FOLDER = os.path.dirname(collector.__file__) + os.sep
+_OWN_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 
 
 class CallLog:
