@@ -35,7 +35,7 @@ log = structlog.get_logger()
 
 class Backend(Protocol):
     @property
-    def trouble(self) -> str:
+    def unready_reason(self) -> str:
         """Why new data cannot be taken now; empty when it can."""
 
     @property
@@ -80,7 +80,7 @@ class Backend(Protocol):
 class LocalBackend:
     def __init__(self, follower: Follower, settings: Settings) -> None:
         self._follower, self._settings = follower, settings
-        self.trouble = ""
+        self.unready_reason = ""
 
     @property
     def followers(self) -> Sequence[Follower]:
@@ -125,7 +125,7 @@ class LocalBackend:
         profiles = {name: run.profile() for name, run in sorted(self._follower.fold.settled().runs.items())}
         return ListRunsResponse(runs=await asyncio.to_thread(lambda: [summarize(*run) for run in profiles.items()]))
 
-    async def tend(self) -> None:
+    async def maintain(self) -> None:
         """Writes checkpoints, watches the free space, and after a failed write finds out when writing works again."""
         follower, interval = self._follower, self._settings.checkpoint_interval
         due = time.monotonic() + interval
@@ -133,7 +133,7 @@ class LocalBackend:
             await self.check_storage(checkpoint=follower.checkpoint_due.is_set() or time.monotonic() >= due)
             if time.monotonic() >= due:
                 due = time.monotonic() + interval
-            if self.trouble:
+            if self.unready_reason:
                 await asyncio.sleep(1)
             else:
                 with suppress(asyncio.TimeoutError):
@@ -145,21 +145,21 @@ class LocalBackend:
             self._report(f"its disk has {free} bytes free, less than min_free_bytes ({wanted})")
             return
         try:
-            if self.trouble:
+            if self.unready_reason:
                 await self._follower.passed(await self._follower.journal.append([]))
-            if self.trouble or checkpoint:
+            if self.unready_reason or checkpoint:
                 await self._follower.checkpoint()
         except StorageError as error:
             self._report(str(error))
         else:
             self._report("")
 
-    def _report(self, trouble: str) -> None:
-        if trouble and not self.trouble:
-            log.error("refusing new data", cause=trouble)
-        elif self.trouble and not trouble:
+    def _report(self, unready_reason: str) -> None:
+        if unready_reason and not self.unready_reason:
+            log.error("refusing new data", cause=unready_reason)
+        elif self.unready_reason and not unready_reason:
             log.info("taking data again")
-        self.trouble = trouble
+        self.unready_reason = unready_reason
 
 
 @asynccontextmanager
@@ -190,7 +190,7 @@ async def open_local(
             limits = FoldLimits(max_ops_per_run=settings.max_ops_per_run, max_series=settings.max_series)
             await backend.append([Record(arrival_ns=time.time_ns(), limits=limits)])
         await backend.check_storage(checkpoint=False)
-        async with tasks.running(backend.tend()):
+        async with tasks.running(backend.maintain()):
             yield backend
         if not following.done():  # a fold that failed may have left its state half changed
             await tasks.unless_failed(follower.passed(await journal.end()))

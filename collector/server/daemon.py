@@ -170,7 +170,7 @@ async def _serving_grpc(
         for service in SERVICES:
             await checks.set(service, status.SERVING)
         while True:
-            if (ready := not engine.trouble) != was_ready:
+            if (ready := not engine.unready_reason) != was_ready:
                 for service in ("", SERVICES[0]):
                     await checks.set(service, status.SERVING if ready else status.NOT_SERVING)
             was_ready = ready

@@ -41,9 +41,9 @@ class Engine:
         return self.backend.runs
 
     @property
-    def trouble(self) -> str:
+    def unready_reason(self) -> str:
         """Why the daemon is not ready; empty when it is."""
-        return "it is stopping" if self.stopping else self.backend.trouble
+        return "it is stopping" if self.stopping else self.backend.unready_reason
 
     def run(self, name: str) -> RunState:
         check_run_name(name)

@@ -64,7 +64,7 @@ class Snapshotter:
         return TakeSnapshotResponse(snapshot=snapshot, coverage=coverage_of_steps(profile, steps))
 
     async def take_changed(self) -> None:
-        if self._engine.backend.trouble:  # a disk that is nearly full has no room for these either
+        if self._engine.backend.unready_reason:  # a disk that is nearly full has no room for these either
             return
         for name, run in list(self._engine.runs.items()):
             if run.workers and run.changed_ns > self._holds_up_to_ns.get(name, 0):

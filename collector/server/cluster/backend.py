@@ -42,14 +42,14 @@ class ClusterBackend:
 
     def __init__(self, shard: Shard, peers: Peers) -> None:
         self.shard, self.peers = shard, peers
-        self._writer, self._partitions = Writer(shard), len(shard.around.journals)
+        self._writer, self._partitions = Writer(shard), len(shard.dependencies.journals)
         self._heard: dict[tuple[int, ...], dict[str, Activity]] = {}  # by the partitions of one holder
         self._surveying = asyncio.Lock()
         self.runs = _OwnRuns(shard)
 
     @property
-    def trouble(self) -> str:
-        return self.shard.trouble
+    def unready_reason(self) -> str:
+        return self.shard.unready_reason
 
     @property
     def followers(self) -> Sequence[Follower]:
@@ -62,7 +62,7 @@ class ClusterBackend:
     async def refresh(self) -> None:
         await self.shard.look()
         if not self.shard.followers:
-            raise UnavailableError(f"the daemon cannot answer this: {self.trouble}")
+            raise UnavailableError(f"the daemon cannot answer this: {self.unready_reason}")
         await self.shard.catch_up([self.shard.reference])
 
     def fold_of(self, run: str, worker: str) -> Fold | None:
@@ -89,7 +89,7 @@ class ClusterBackend:
                 ids = table.ids
             else:
                 admitted = contains(table.ids, ids)
-                if len(table.ids) < self.shard.around.settings.max_ops_per_run:
+                if len(table.ids) < self.shard.dependencies.settings.max_ops_per_run:
                     missing.update(ids[~admitted].tolist())
                 ids = ids[admitted]
             missing.update(ids[table.look_up(ids)[0] == UNDEFINED].tolist())
@@ -165,7 +165,7 @@ class ClusterBackend:
 
     async def _gather(self, question: PeerRequest) -> tuple[list[Part], list[str]]:
         """Every holder's part, and a note for each that is not whole."""
-        if not self.trouble:
+        if not self.unready_reason:
             await self.shard.look()
         holders = self.peers.holders()
         answers = await all_of([self._ask(holder, partitions, question) for holder, partitions in holders.items()])
@@ -183,7 +183,7 @@ class ClusterBackend:
 
     async def _ask(self, holder: Holder, partitions: list[int], question: PeerRequest) -> Part | str:
         """A holder's part, or why there is none."""
-        if holder.id == self.shard.around.holder:
+        if holder.id == self.shard.dependencies.holder:
             request = PeerRequest(partitions=partitions)
             request.MergeFrom(question)
             return await answer(self.shard, request)
@@ -228,4 +228,4 @@ class _OwnRuns(Mapping[str, RunState]):
         return sum(1 for _ in self)
 
     def _at_home(self, name: str) -> bool:
-        return partition_of(name, "", len(self._shard.around.journals)) in self._shard.followers
+        return partition_of(name, "", len(self._shard.dependencies.journals)) in self._shard.followers

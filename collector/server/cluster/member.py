@@ -18,7 +18,7 @@ from collector.server.background.snapshotter import Snapshotter
 from collector.server.background.tasks import Tasks
 from collector.server.cluster import share_of
 from collector.server.cluster.backend import ClusterBackend
-from collector.server.cluster.partition import Surroundings
+from collector.server.cluster.partition import Dependencies
 from collector.server.cluster.peer_service import PeerService
 from collector.server.cluster.peers import AwayError, Peers
 from collector.server.cluster.shard import Shard
@@ -53,16 +53,18 @@ class Member:
 
     async def advertise(self, port: int) -> None:
         """Tells the peers where this collector serves, now that it does."""
-        around = self.backend.shard.around
-        host = around.settings.listen.rpartition(":")[0]
-        address = around.settings.advertise or f"{socket.gethostname() if host in ('0.0.0.0', '[::]') else host}:{port}"
+        dependencies = self.backend.shard.dependencies
+        host = dependencies.settings.listen.rpartition(":")[0]
+        address = (
+            dependencies.settings.advertise or f"{socket.gethostname() if host in ('0.0.0.0', '[::]') else host}:{port}"
+        )
 
         def enter(table: Table) -> None:
-            for seat in table.seats:
-                if seat.holder.id == around.holder:
-                    seat.holder = replace(seat.holder, address=address)
+            for assignment in table.assignments:
+                if assignment.holder.id == dependencies.holder:
+                    assignment.holder = replace(assignment.holder, address=address)
 
-        await patiently(lambda: around.roster.change(enter))
+        await patiently(lambda: dependencies.roster.change(enter))
         log.info("joined the cluster", advertised=address, partitions=sorted(self.backend.shard.followers))
 
 
@@ -87,12 +89,12 @@ async def open_member(
         await _find_or_found(roster, objects, journals)
         holder = Holder(secrets.token_hex(8), settings.shard or "0/1")
         thread = stack.enter_context(ThreadPoolExecutor(1, "archive"))
-        around = Surroundings(holder.id, roster, objects, journals, folder, thread, files.remove, settings, tasks)
+        dependencies = Dependencies(holder.id, roster, objects, journals, folder, thread, files.remove, settings, tasks)
         await _claim(roster, peers, holder, share)
         for path in folder.iterdir():  # archives of partitions that others hold now, and unfinished files
-            if not path.name.startswith(tuple(around.archive_path(number).name for number in share)):
+            if not path.name.startswith(tuple(dependencies.archive_path(number).name for number in share)):
                 path.unlink()
-        shard = Shard(around, client)
+        shard = Shard(dependencies, client)
         await stack.enter_async_context(shard.holding(share))
         backend = ClusterBackend(shard, peers)
         await stack.enter_async_context(tasks.running(backend.keep_surveying()))
@@ -103,10 +105,10 @@ async def open_member(
 async def _find_or_found(roster: Roster, objects: Objects, journals: Sequence[NatsJournal]) -> None:
     """The roster comes last, so once there is one, a missing stream is lost data and is not made anew."""
     await patiently(roster.refresh)
-    if not roster.table.seats:
+    if not roster.table.assignments:
         await all_of([patiently(objects.create), *(patiently(journal.create) for journal in journals)])
         await patiently(lambda: roster.create(len(journals)))
-    if (partitions := len(roster.table.seats)) != len(journals):
+    if (partitions := len(roster.table.assignments)) != len(journals):
         raise InputError(f"the cluster has {partitions} partitions, for good; pass --nats-partitions {partitions}")
 
 
@@ -116,7 +118,7 @@ async def _claim(roster: Roster, peers: Peers, holder: Holder, share: range) -> 
 
     def claim(table: Table) -> None:
         for number in share:
-            table.seats[number].holder = holder
+            table.assignments[number].holder = holder
 
     async def ask_to_release(held: Holder, numbers: list[int]) -> None:
         with suppress(AwayError, asyncio.TimeoutError):

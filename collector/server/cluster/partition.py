@@ -38,7 +38,7 @@ def partition_of(run: str, worker: str, partitions: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Surroundings:
+class Dependencies:
     """What all partitions of one collector share. `holder` is the id of its claims."""
 
     holder: str
@@ -52,7 +52,7 @@ class Surroundings:
     tasks: Tasks
 
     def holds(self, partition: int) -> bool:
-        return self.roster.table.seats[partition].holder.id == self.holder
+        return self.roster.table.assignments[partition].holder.id == self.holder
 
     def archive_path(self, partition: int) -> Path:
         """Positions mean nothing in another cluster, so the name has the cluster's id."""
@@ -60,34 +60,37 @@ class Surroundings:
 
 
 @asynccontextmanager
-async def open_partition(number: int, around: Surroundings) -> AsyncIterator[Follower]:
+async def open_partition(number: int, dependencies: Dependencies) -> AsyncIterator[Follower]:
     """Recovers a claimed partition. At the end it leaves a checkpoint, and its archive for the next holder."""
-    journal, stored = around.journals[number], CheckpointObjects(around.objects, around.roster, number, around.holder)
+    journal, stored = (
+        dependencies.journals[number],
+        CheckpointObjects(dependencies.objects, dependencies.roster, number, dependencies.holder),
+    )
     start, end = await patiently(stored.load), await patiently(journal.end)
     if start.position > end:
         raise DamagedError(f"the NATS stream {journal.stream} ends before its checkpoint; restore NATS from a backup")
-    archive = await _recover_archive(number, around, start, end)
+    archive = await _recover_archive(number, dependencies, start, end)
     try:
-        checkpoints = _Checkpoints(stored, archive, around.thread)
-        follower = Follower(journal, checkpoints, start, archive, around.thread, around.forget)
-        async with around.tasks.running(_follow(follower, number, around)) as following:
-            async with around.tasks.running(_keep_checkpoints(follower, number, around.settings)):
-                await _reach(follower, end, following, around.tasks)
-                await _apply_limits(follower, around.settings)
+        checkpoints = _Checkpoints(stored, archive, dependencies.thread)
+        follower = Follower(journal, checkpoints, start, archive, dependencies.thread, dependencies.forget)
+        async with dependencies.tasks.running(_follow(follower, number, dependencies)) as following:
+            async with dependencies.tasks.running(_keep_checkpoints(follower, number, dependencies.settings)):
+                await _reach(follower, end, following, dependencies.tasks)
+                await _apply_limits(follower, dependencies.settings)
                 yield follower
             if following.done() and following.exception():
                 return  # a fold that failed may have left its state half changed
         with _logged("could not leave a checkpoint", number):
             await asyncio.wrap_future(follower.archive_changes())
-            if around.holds(number):
+            if dependencies.holds(number):
                 await follower.checkpoint()
     finally:
-        await asyncio.wrap_future(around.thread.submit(archive.close))
+        await asyncio.wrap_future(dependencies.thread.submit(archive.close))
     with _logged("could not hand over the history", number):
         if archive.position:
-            await handover.deposit(around.objects, number, around.archive_path(number), archive.position)
-        if not around.holds(number):
-            handover.remove_archive(around.archive_path(number))
+            await handover.deposit(dependencies.objects, number, dependencies.archive_path(number), archive.position)
+        if not dependencies.holds(number):
+            handover.remove_archive(dependencies.archive_path(number))
 
 
 class _Checkpoints:
@@ -105,9 +108,13 @@ class _Checkpoints:
             self._archive.write(Changes(), position, {})
 
 
-async def _recover_archive(number: int, around: Surroundings, start: Checkpoint, end: int) -> Archive:
+async def _recover_archive(number: int, dependencies: Dependencies, start: Checkpoint, end: int) -> Archive:
     """This disk's or the last holder's, if the journal can continue it; or else a new one."""
-    path, budgets, partitions = around.archive_path(number), around.settings.budgets, len(around.journals)
+    path, budgets, partitions = (
+        dependencies.archive_path(number),
+        dependencies.settings.budgets,
+        len(dependencies.journals),
+    )
     budgets = replace(
         budgets,
         step_rows=max(budgets.step_rows // partitions, _LEAST_STEP_ROWS),
@@ -116,7 +123,9 @@ async def _recover_archive(number: int, around: Surroundings, start: Checkpoint,
     own = Archive(path, budgets)
     own.close()
     with suppress(DamagedError):
-        await patiently(lambda: handover.collect(around.objects, number, path, max(own.position, start.position - 1)))
+        await patiently(
+            lambda: handover.collect(dependencies.objects, number, path, max(own.position, start.position - 1))
+        )
     archive = Archive(path, budgets)
     if start.position <= archive.position <= end:
         return archive
@@ -130,12 +139,12 @@ async def _recover_archive(number: int, around: Surroundings, start: Checkpoint,
     return archive
 
 
-async def _follow(follower: Follower, number: int, around: Surroundings) -> None:
+async def _follow(follower: Follower, number: int, dependencies: Dependencies) -> None:
     try:
         await follower.follow()
     except DamagedError:
-        await patiently(around.roster.refresh)
-        if around.holds(number):  # or else a newer holder has cut the journal, as it may
+        await patiently(dependencies.roster.refresh)
+        if dependencies.holds(number):  # or else a newer holder has cut the journal, as it may
             raise
 
 

@@ -27,11 +27,11 @@ class PeerService(PeerServicer):
         self._shard, self._snapshotter = shard, snapshotter
 
     async def Ask(self, request: PeerRequest, context: Any) -> AsyncIterator[Chunk]:
-        around = self._shard.around
+        dependencies = self._shard.dependencies
         given = str(dict(context.invocation_metadata()).get("authorization", ""))
-        if not hmac.compare_digest(given.encode(), f"Bearer {around.roster.table.token}".encode()):
+        if not hmac.compare_digest(given.encode(), f"Bearer {dependencies.roster.table.token}".encode()):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "only the collectors of this cluster may ask this")
-        if request.holder != around.holder:
+        if request.holder != dependencies.holder:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "another collector has that address now")
         yield Chunk()
         try:

@@ -39,8 +39,8 @@ class Peers:
     def holders(self) -> dict[Holder, list[int]]:
         """With their partitions. Those that nobody has claimed are under the empty holder."""
         holders = defaultdict(list)
-        for number, seat in enumerate(self._roster.table.seats):
-            holders[seat.holder].append(number)
+        for number, assignment in enumerate(self._roster.table.assignments):
+            holders[assignment.holder].append(number)
         return holders
 
     async def ask(self, holder: Holder, partitions: Sequence[int], question: PeerRequest) -> bytes:

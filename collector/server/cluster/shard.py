@@ -8,7 +8,7 @@ import structlog
 from nats.aio.client import Client
 
 from collector.fold.run_state import RunState
-from collector.server.cluster.partition import Surroundings, open_partition
+from collector.server.cluster.partition import Dependencies, open_partition
 from collector.server.ingest.follower import Follower
 from collector.store.errors import DamagedError, StorageError
 from collector.store.jetstream.connection import all_of
@@ -22,31 +22,31 @@ _CATCH_UP_SECONDS = 20
 class Shard:
     """Every partition knows every run, so runs and settings are read from the lowest one held, the `reference`."""
 
-    def __init__(self, around: Surroundings, client: Client) -> None:
-        self.around, self._client = around, client
+    def __init__(self, dependencies: Dependencies, client: Client) -> None:
+        self.dependencies, self._client = dependencies, client
         self.followers: dict[int, Follower] = {}
         self.known_runs: Mapping[str, RunState] = {}
         self.reference = 0
-        self._nats_trouble = ""
+        self._last_nats_error = ""
         self._open: dict[int, AsyncExitStack] = {}
         self._closing: dict[int, asyncio.Task[None]] = {}
 
     @property
-    def trouble(self) -> str:
+    def unready_reason(self) -> str:
         if not self.followers:
             return "newer collectors have claimed all its partitions; stop it, or restart it to claim them back"
-        return self._nats_trouble if self._client.is_connected else "no NATS server can be reached"
+        return self._last_nats_error if self._client.is_connected else "no NATS server can be reached"
 
     @asynccontextmanager
     async def holding(self, partitions: Collection[int]) -> AsyncIterator[None]:
         async def recover(number: int) -> None:
             stack = self._open[number] = AsyncExitStack()
-            self.followers[number] = await stack.enter_async_context(open_partition(number, self.around))
+            self.followers[number] = await stack.enter_async_context(open_partition(number, self.dependencies))
 
         try:
             await all_of([recover(number) for number in partitions])
             self._choose_reference()
-            async with self.around.tasks.running(self._watch_roster()):
+            async with self.dependencies.tasks.running(self._watch_roster()):
                 yield
         finally:
             await self.release([*self._open, *self._closing])
@@ -59,18 +59,18 @@ class Shard:
     async def look(self) -> None:
         """Reads the roster, which also shows whether NATS works."""
         try:
-            await self.around.roster.refresh()
-            trouble = ""
+            await self.dependencies.roster.refresh()
+            unready_reason = ""
         except DamagedError:
             raise
         except StorageError as error:
-            trouble = str(error)
-        if trouble and not self._nats_trouble:
-            log.error("refusing new data", cause=trouble)
-        elif self._nats_trouble and not trouble:
+            unready_reason = str(error)
+        if unready_reason and not self._last_nats_error:
+            log.error("refusing new data", cause=unready_reason)
+        elif self._last_nats_error and not unready_reason:
             log.info("taking data again")
-        self._nats_trouble = trouble
-        if lost := [number for number in self.followers if not self.around.holds(number)]:
+        self._last_nats_error = unready_reason
+        if lost := [number for number in self.followers if not self.dependencies.holds(number)]:
             log.warning("a newer collector has claimed partitions", partitions=lost)
             self._let_go(lost)
 

@@ -23,12 +23,14 @@ from collector.store.snapshots import SnapshotFiles
 class ClusterSnapshotter(Snapshotter):
     def __init__(self, engine: Engine, files: SnapshotFiles, backend: ClusterBackend) -> None:
         super().__init__(engine, files)
-        self._backend, self._peers, self._around = backend, backend.peers, backend.shard.around
+        self._backend, self._peers, self._dependencies = backend, backend.peers, backend.shard.dependencies
 
     async def take(self, run: str) -> TakeSnapshotResponse:
         await self._engine.current(run)
-        holder = self._around.roster.table.seats[partition_of(run, "", len(self._around.journals))].holder
-        if holder.id == self._around.holder:
+        holder = self._dependencies.roster.table.assignments[
+            partition_of(run, "", len(self._dependencies.journals))
+        ].holder
+        if holder.id == self._dependencies.holder:
             return await self.take_here(run)
         return TakeSnapshotResponse.FromString(await self._peers.ask(holder, [], PeerRequest(take_snapshot=run)))
 
@@ -65,7 +67,7 @@ class ClusterSnapshotter(Snapshotter):
             raise NotFoundError(f"run {request.run} has no snapshot {which}")
         name, holder = found[-1]
         named = FetchSnapshotRequest(run=request.run, name=name, op_metrics=request.op_metrics)
-        if holder.id == self._around.holder:
+        if holder.id == self._dependencies.holder:
             async for chunk in self.fetch_here(named):
                 yield chunk
         else:
@@ -78,10 +80,10 @@ class ClusterSnapshotter(Snapshotter):
 
     async def _located(self, run: str) -> list[tuple[Snapshot, Holder]]:
         """Oldest first. Earlier homes may have some too, but only the present one has to answer."""
-        home = partition_of(run, "", len(self._around.journals))
+        home = partition_of(run, "", len(self._dependencies.journals))
 
         async def with_holder(holder: Holder, partitions: list[int]) -> list[tuple[Snapshot, Holder]]:
-            if holder.id == self._around.holder:
+            if holder.id == self._dependencies.holder:
                 return [(snapshot, holder) for snapshot in await self.stored_here(run)]
             try:
                 data = await self._peers.ask(holder, [], PeerRequest(list_snapshots=run))

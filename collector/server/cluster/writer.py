@@ -30,7 +30,7 @@ class Writer:
     """A worker's data goes to its partition. What concerns a whole run goes to all: its being there, too."""
 
     def __init__(self, shard: Shard) -> None:
-        self._shard, self._journals = shard, shard.around.journals
+        self._shard, self._journals = shard, shard.dependencies.journals
         self._shared: dict[str, _Shared] = {}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -84,8 +84,8 @@ class Writer:
 
     async def _broadcast(self, records: Sequence[Record]) -> None:
         """The reference partition comes last: until all have a change, this collector sees it as yet to be made."""
-        if self._shard.trouble:
-            raise StorageError(self._shard.trouble)
+        if self._shard.unready_reason:
+            raise StorageError(self._shard.unready_reason)
         data, last = [record.SerializeToString() for record in records], self._shard.reference
 
         async def write() -> None:

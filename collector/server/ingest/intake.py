@@ -40,8 +40,8 @@ class Intake:
     async def accept(self, message: Message, records: Sequence[Record], devices: Collection[str]) -> bool:
         """Stores the valid records of a message. Returns whether it was a duplicate."""
         engine = self._engine
-        if engine.trouble:
-            raise UnavailableError(f"the daemon cannot take data now: {engine.trouble}")
+        if engine.unready_reason:
+            raise UnavailableError(f"the daemon cannot take data now: {engine.unready_reason}")
         if await self.has_seen(message):
             return True
         fold = engine.backend.fold_of(message.run, message.worker)

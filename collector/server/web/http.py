@@ -45,7 +45,7 @@ def make_app(engine: Engine, metrics: Metrics, access: Access) -> web.Applicatio
         return web.Response(text="ok\n")
 
     async def ready(request: web.Request) -> web.Response:
-        return web.Response(status=503 if engine.trouble else 200, text=f"{engine.trouble or 'ok'}\n")
+        return web.Response(status=503 if engine.unready_reason else 200, text=f"{engine.unready_reason or 'ok'}\n")
 
     app = web.Application(middlewares=[guard])
     app.add_routes([web.get("/metrics", scrape), web.get("/healthz", alive), web.get("/readyz", ready)])

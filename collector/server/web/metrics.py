@@ -112,7 +112,7 @@ class Metrics(Collector):
             if (name,) in values["workers"]:
                 values["snapshot_age_seconds"][name,] = max(time.time_ns() - written_ns, 0) / 1e9
         values["snapshot_failures"][()] = self._snapshotter.failures
-        values["ready"][()] = not self._engine.trouble
+        values["ready"][()] = not self._engine.unready_reason
         self._reading = reading
 
     def collect(self) -> Iterator[Metric]:

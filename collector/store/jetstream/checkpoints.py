@@ -30,7 +30,7 @@ class CheckpointObjects:
 
     async def load(self) -> Checkpoint:
         """The newest whole one, or else the empty state, from which the journal may still reach."""
-        for position, name in self._roster.table.seats[self._partition].checkpoints[::-1]:
+        for position, name in self._roster.table.assignments[self._partition].checkpoints[::-1]:
             try:
                 await self._objects.get(name, stored := io.BytesIO())
                 checkpoint = await asyncio.to_thread(lambda: parse_checkpoint(zlib.decompress(stored.getbuffer())))
@@ -47,10 +47,10 @@ class CheckpointObjects:
         kept = [*self._whole, (position, name)]
 
         def enter(table: Table) -> None:
-            seat = table.seats[self._partition]
-            if seat.holder.id != self._holder:
-                raise FencedError(f"shard {seat.holder.shard} has claimed partition {self._partition}")
-            seat.checkpoints = kept
+            assignment = table.assignments[self._partition]
+            if assignment.holder.id != self._holder:
+                raise FencedError(f"shard {assignment.holder.shard} has claimed partition {self._partition}")
+            assignment.checkpoints = kept
 
         # Listed before the change that proves the claim, so none of these is a newer holder's.
         earlier = await self._objects.names(self._prefix)

@@ -33,28 +33,30 @@ class Holder(msgspec.Struct, frozen=True):
     address: str = ""
 
 
-class Seat(msgspec.Struct):
+class Assignment(msgspec.Struct):
     """One partition. `checkpoints` are positions and object names, oldest first."""
 
     holder: Holder = Holder()
     checkpoints: list[tuple[int, str]] = []
 
 
-class Table(msgspec.Struct):
+class Table(msgspec.Struct, rename={"assignments": "seats"}):  # the key under which it is stored
     """`token` admits collectors to each other. Whoever can read it can read the journal too."""
 
-    seats: list[Seat]
+    assignments: list[Assignment]
     format: int
     cluster: str
     token: str
 
     @classmethod
     def new(cls, partitions: int) -> "Table":
-        return cls([Seat() for _ in range(partitions)], FORMAT_VERSION, secrets.token_hex(8), secrets.token_hex(32))
+        return cls(
+            [Assignment() for _ in range(partitions)], FORMAT_VERSION, secrets.token_hex(8), secrets.token_hex(32)
+        )
 
 
 class Roster:
-    """`table` is the newest that this process has seen. It has no seats until there is a cluster."""
+    """`table` is the newest that this process has seen. It has no assignments until there is a cluster."""
 
     def __init__(self, client: Client) -> None:
         self._client, self._js = client, client.jetstream(timeout=TIMEOUT_SECONDS)
@@ -68,7 +70,7 @@ class Roster:
         )
         await self._set(Table.new(partitions), 0)
         await self.refresh()
-        if not self.table.seats:
+        if not self.table.assignments:
             raise StorageError("cannot create the roster in NATS")
 
     async def refresh(self) -> None:

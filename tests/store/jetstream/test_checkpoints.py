@@ -31,7 +31,7 @@ async def client(outside, tmp_path):
 
 async def claimed(client, holder, partition=0):
     roster = Roster(client)
-    await roster.change(lambda table: setattr(table.seats[partition], "holder", Holder(holder, "0/1")))
+    await roster.change(lambda table: setattr(table.assignments[partition], "holder", Holder(holder, "0/1")))
     return CheckpointObjects(Objects(client), roster, partition, holder)
 
 
@@ -75,7 +75,9 @@ async def test_claims_made_at_once_all_hold(client):
     await asyncio.gather(*(claimed(client, f"holder-{number}", number) for number in range(8)))
     roster = Roster(client)
     await roster.refresh()
-    assert [seat.holder.id for seat in roster.table.seats] == [f"holder-{number}" for number in range(8)]
+    assert [assignment.holder.id for assignment in roster.table.assignments] == [
+        f"holder-{number}" for number in range(8)
+    ]
 
 
 async def test_an_upload_that_never_finished_is_removed_once_it_is_old(client, monkeypatch):
