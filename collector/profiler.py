@@ -22,6 +22,7 @@ from collector.model.profile import Profile
 from collector.model.recording import Recording
 from collector.model.selection import select, selects_steps
 from collector.model.tfprof.options import Options, step_selector
+from collector.model.tiers import Tier
 from collector.proto.v1.graph_pb2 import GraphDef
 from collector.proto.v1.query_pb2 import Selector
 from collector.proto.v1.step_stats_pb2 import RunMetadata
@@ -104,7 +105,7 @@ class Profiler:
     def _profile(self, selector: Selector, *, events: bool = False) -> Profile:
         detailed = events or selects_steps(selector)
         with self._lock:
-            profile = self._builder.profile(history=detailed, events=detailed)
+            profile = self._builder.profile(Tier.ALL if detailed else Tier.CORES)
         return select(profile, selector, time.time_ns())
 
 

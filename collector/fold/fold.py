@@ -14,6 +14,7 @@ from collector.model.ops import Op, shared_stack
 from collector.model.profile import Profile, in_order
 from collector.model.recording import Recording
 from collector.model.steps import merge_windows
+from collector.model.tiers import Tier
 from collector.proto.v1.batch_pb2 import Batch, Sequence
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
 from collector.proto.v1.journal_pb2 import Deletion, Record
@@ -214,14 +215,16 @@ class ProfileBuilder:
         counts = self._run.workers[recording.worker].counts
         counts.last_seen_ns = max(counts.last_seen_ns, arrival_ns)
 
-    def profile(self, *, history: bool = True, events: bool = True) -> Profile:
-        """The cost grows with the number of steps only if `history` or `events` is asked for."""
+    def profile(self, tiers: Tier = Tier.ALL) -> Profile:
+        """The cost grows with the number of steps only if one of `Tier.STORED` is asked for."""
         profile = self._run.profile()
-        if history:
-            profile = replace(
-                profile, steps=self._recent.steps(), op_history=merge_windows(self._recent.windows.values())
-            )
-        return replace(profile, events=in_order(self._recent.events)) if events else profile
+        if Tier.STEPS in tiers:
+            profile = replace(profile, steps=self._recent.steps())
+        if Tier.OP_HISTORY in tiers:
+            profile = replace(profile, op_history=merge_windows(self._recent.windows.values()))
+        if Tier.EVENTS in tiers:
+            profile = replace(profile, events=in_order(self._recent.events))
+        return profile
 
 
 def profile_of(recordings: Iterable[Recording]) -> Profile:

@@ -13,6 +13,7 @@ from collector.model.errors import InputError, NotFoundError
 from collector.model.profile import Profile, StepCounts, Worker, WorkerEvents
 from collector.model.ranges import Ranges
 from collector.model.steps import OpWindow, StepRows, worker_key
+from collector.model.tiers import Tier
 from collector.model.totals import Totals, merge_totals
 from collector.proto.v1.query_pb2 import Coverage, Selector
 
@@ -25,6 +26,11 @@ _LAST_STEP = 2**63 - 1
 def selects_steps(selector: Selector) -> bool:
     """If so, `select` needs a profile with its history and events."""
     return any(field.name in ("first_step", "last_step", "since_seconds") for field, _ in selector.ListFields())
+
+
+def tiers_to_load(selector: Selector, needs: Tier) -> Tier:
+    """What a question needs, and what `select` needs to apply the selector."""
+    return needs | Tier.HISTORY | Tier.EVENTS if selects_steps(selector) else needs
 
 
 def step_range(selector: Selector) -> tuple[int, int]:
@@ -48,22 +54,20 @@ def matching(names: Collection[str], patterns: Sequence[str], what: str, *, must
     return picked
 
 
-def select(
-    profile: Profile, selector: Selector, now_ns: int, *, by_worker: bool = False, inside: bool = False
-) -> Profile:
+def select(profile: Profile, selector: Selector, now_ns: int, needs: Tier = Tier.SUMS) -> Profile:
     """Applies a selector; `now_ns` anchors `since_seconds`.
 
     Totals for a range of steps come from the retained events where those reach. Beyond them they come from the op
-    history, as one worker `ALL`, unless that will not do: with `by_worker`, or a worker or device selected. A note says
-    so whenever the totals cover other steps than were asked for. Step rows cover the whole range in any case.
+    history, as one worker `ALL`, unless that will not do: with `Tier.BY_WORKER`, or a worker or device selected. A note
+    says so whenever the totals cover other steps than were asked for. Step rows cover the whole range in any case.
 
-    A window of old steps that reaches past the range counts as a whole; with `inside`, not at all.
+    A window of old steps that reaches past the range counts as a whole; with `Tier.INSIDE`, not at all.
     """
     if selector.workers:
         profile = _of_workers(profile, matching(profile.workers, selector.workers, "worker"))
     devices = matching({core.device for core in profile.cores()}, selector.devices, "device")
     if selects_steps(selector):
-        profile = _of_steps(profile, selector, now_ns, by_worker or bool(selector.devices), inside)
+        profile = _of_steps(profile, selector, now_ns, needs)
     return _of_devices(profile, devices) if selector.devices else profile
 
 
@@ -89,7 +93,9 @@ def _of_devices(profile: Profile, devices: set[str]) -> Profile:
     return replace(profile, workers=workers, op_history=(), events=events)
 
 
-def _of_steps(profile: Profile, selector: Selector, now_ns: int, by_worker: bool, inside: bool) -> Profile:
+def _of_steps(profile: Profile, selector: Selector, now_ns: int, needs: Tier) -> Profile:
+    by_worker = Tier.BY_WORKER in needs or bool(selector.devices)
+    inside = Tier.INSIDE in needs
     first, last = step_range(selector)
     since_ns = 0
     if selector.HasField("since_seconds"):

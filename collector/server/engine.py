@@ -14,6 +14,7 @@ from collector.fold.run_state import RunState
 from collector.model.errors import NotFoundError
 from collector.model.profile import Profile
 from collector.model.selection import select, selects_steps, step_range
+from collector.model.tiers import Tier
 from collector.proto.v1.journal_pb2 import Record
 from collector.proto.v1.query_pb2 import Selector
 from collector.server.backend import Backend
@@ -107,7 +108,8 @@ class Engine:
         async with self.query_slot(run):
             history, events = history or by_steps, events or by_steps
             whole = await self.backend.load(run, selector, history=history, events=events, summed=summed)
-            yield await in_thread(lambda: select(whole, selector, time.time_ns(), by_worker=by_worker, inside=inside))
+            needs = (Tier.BY_WORKER if by_worker else Tier.SUMS) | (Tier.INSIDE if inside else Tier.SUMS)
+            yield await in_thread(lambda: select(whole, selector, time.time_ns(), needs))
 
     @asynccontextmanager
     async def query_slot(self, run: str) -> AsyncIterator[None]:
