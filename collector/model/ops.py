@@ -82,7 +82,7 @@ class Op:
             _fields(*(segment.encode() for segment in self.scope)),
             self.name.encode(),
             b"" if self.node else self.type.encode(),
-            b"" if self.node else b"".join(map(_frame_fields, self.stack)),
+            b"" if self.node else b"".join(map(frame_identity, self.stack)),
         )
         return int.from_bytes(blake2b(identity, digest_size=8).digest(), "little")
 
@@ -137,7 +137,8 @@ def _shared_frame(frame: Frame) -> Frame:
 
 
 @lru_cache(maxsize=4096)
-def _frame_fields(frame: Frame) -> bytes:
+def frame_identity(frame: Frame) -> bytes:
+    """What a frame adds to the hash of an op or a stack."""
     return _fields(frame.file.encode(), frame.line.to_bytes(8, "little"), frame.function.encode())
 
 

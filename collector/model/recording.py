@@ -1,11 +1,15 @@
 """What one worker recorded: the common currency of readers, adapters, the client and the fold."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Op
+from collector.model.pulses import Pulse
+from collector.model.stacks import StackNode, StackSamples
+from collector.model.vitals import Summary
+from collector.model.worker_info import WorkerInfo
 from collector.proto.v1.op_metrics_pb2 import OpMetricsDb
 
 _ACCELERATOR = re.compile(r"stream:|/memcpy|^(?!cpu:|host:|device:)[a-z]+:\d+$", re.IGNORECASE)
@@ -39,7 +43,7 @@ class CoreSpec:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """The end of a step. See `StepRecord` in batch.proto."""
+    """The end of a step. See `StepRecord` and `StepColumns` in batch.proto."""
 
     id: StepId
     start_ns: int
@@ -50,11 +54,16 @@ class Step:
     status_message: str = ""
     profiled: bool = False
     overhead_ns: int = 0
+    vitals: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class Recording:
-    """Any part of what one stream has to say. `op_metrics` pairs a device with its database."""
+    """Any part of what one stream has to say.
+
+    `op_metrics` pairs a device with its database. `summaries` says how the sender sums up the vitals of its steps;
+    a name that is missing there goes by `summary_of`.
+    """
 
     worker: str = ""
     ops: Sequence[Op] = ()
@@ -62,3 +71,8 @@ class Recording:
     events: Sequence[EventBatch] = ()
     steps: Sequence[Step] = ()
     op_metrics: Sequence[tuple[str, OpMetricsDb]] = ()
+    summaries: Mapping[str, Summary] = field(default_factory=dict)
+    stack_nodes: Sequence[StackNode] = ()
+    stack_samples: Sequence[StackSamples] = ()
+    pulse: Pulse | None = None
+    info: WorkerInfo | None = None

@@ -19,6 +19,7 @@ class RunSettings:
     profile_every: int = 0
     rates: tuple[tuple[int, float], ...] = ()
     captures: tuple[tuple[int, int], ...] = ()
+    pulse_request: int = 0
 
     def updated(self, request: UpdateSettingsRequest) -> "RunSettings":
         return replace(self, **{field.name: value for field, value in request.ListFields() if field.name != "run"})
@@ -31,7 +32,10 @@ class RunSettings:
             rates = (*earlier, (change.rate.from_step, change.rate.rate))
         if change.HasField("capture"):
             captures = (*captures, (change.capture.first, change.capture.last))
-        return replace(self, rates=rates[-_PLAN_LENGTH:], captures=captures[-_PLAN_LENGTH:])
+        pulse_request = max(self.pulse_request, change.pulse_request)
+        return replace(
+            self, rates=rates[-_PLAN_LENGTH:], captures=captures[-_PLAN_LENGTH:], pulse_request=pulse_request
+        )
 
     @cached_property
     def message(self) -> pb.RunSettings:
@@ -41,4 +45,5 @@ class RunSettings:
             profile_every=self.profile_every,
             rates=[pb.SamplingRate(from_step=step, rate=rate) for step, rate in self.rates],
             captures=[pb.StepRange(first=first, last=last) for first, last in self.captures],
+            pulse_request=self.pulse_request,
         )

@@ -41,4 +41,5 @@ def settings_of(message: pb.RunSettings) -> RunSettings:
         message.profile_every,
         tuple((rate.from_step, rate.rate) for rate in message.rates),
         tuple((capture.first, capture.last) for capture in message.captures),
+        message.pulse_request,
     )

@@ -49,6 +49,24 @@ OP_KIND_RUNTIME: OpKind.ValueType  # 4
 """Calls into a device's driver or a framework's runtime."""
 global___OpKind = OpKind
 
+class _VitalSummary:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _VitalSummaryEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_VitalSummary.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    VITAL_SUMMARY_SUM: _VitalSummary.ValueType  # 0
+    VITAL_SUMMARY_MAX: _VitalSummary.ValueType  # 1
+    VITAL_SUMMARY_LAST: _VitalSummary.ValueType  # 2
+
+class VitalSummary(_VitalSummary, metaclass=_VitalSummaryEnumTypeWrapper):
+    """How a window of old steps sums a vital up."""
+
+VITAL_SUMMARY_SUM: VitalSummary.ValueType  # 0
+VITAL_SUMMARY_MAX: VitalSummary.ValueType  # 1
+VITAL_SUMMARY_LAST: VitalSummary.ValueType  # 2
+global___VitalSummary = VitalSummary
+
 @typing.final
 class Batch(google.protobuf.message.Message):
     """What one worker has to say, at most 500 KiB when serialized. Every part but `run` and `worker` is optional."""
@@ -65,6 +83,11 @@ class Batch(google.protobuf.message.Message):
     OP_METRICS_FIELD_NUMBER: builtins.int
     DROPPED_STEPS_FIELD_NUMBER: builtins.int
     IDLE_FIELD_NUMBER: builtins.int
+    STEP_COLUMNS_FIELD_NUMBER: builtins.int
+    STACK_NODES_FIELD_NUMBER: builtins.int
+    STACK_SAMPLES_FIELD_NUMBER: builtins.int
+    PULSE_FIELD_NUMBER: builtins.int
+    INFO_FIELD_NUMBER: builtins.int
     run: builtins.str
     """One training or serving job. Matches [A-Za-z0-9][A-Za-z0-9._-]{0,127}, since it becomes a file name.
     A run comes into being with its first data.
@@ -87,6 +110,18 @@ class Batch(google.protobuf.message.Message):
     def op_metrics(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CoreOpMetrics]: ...
     @property
     def idle(self) -> global___Idle: ...
+    @property
+    def step_columns(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StepColumns]:
+        """A daemon reads the fields below only if its acks state a `format` of 2 or more."""
+
+    @property
+    def stack_nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StackNode]: ...
+    @property
+    def stack_samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StackSamples]: ...
+    @property
+    def pulse(self) -> global___Pulse: ...
+    @property
+    def info(self) -> global___WorkerInfo: ...
     def __init__(
         self,
         *,
@@ -100,9 +135,14 @@ class Batch(google.protobuf.message.Message):
         op_metrics: collections.abc.Iterable[global___CoreOpMetrics] | None = ...,
         dropped_steps: builtins.int = ...,
         idle: global___Idle | None = ...,
+        step_columns: collections.abc.Iterable[global___StepColumns] | None = ...,
+        stack_nodes: collections.abc.Iterable[global___StackNode] | None = ...,
+        stack_samples: collections.abc.Iterable[global___StackSamples] | None = ...,
+        pulse: global___Pulse | None = ...,
+        info: global___WorkerInfo | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["idle", b"idle", "sequence", b"sequence"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cores", b"cores", "dropped_steps", b"dropped_steps", "events", b"events", "idle", b"idle", "op_metrics", b"op_metrics", "ops", b"ops", "run", b"run", "sequence", b"sequence", "steps", b"steps", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["idle", b"idle", "info", b"info", "pulse", b"pulse", "sequence", b"sequence"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cores", b"cores", "dropped_steps", b"dropped_steps", "events", b"events", "idle", b"idle", "info", b"info", "op_metrics", b"op_metrics", "ops", b"ops", "pulse", b"pulse", "run", b"run", "sequence", b"sequence", "stack_nodes", b"stack_nodes", "stack_samples", b"stack_samples", "step_columns", b"step_columns", "steps", b"steps", "worker", b"worker"]) -> None: ...
 
 global___Batch = Batch
 
@@ -114,18 +154,22 @@ class Idle(google.protobuf.message.Message):
 
     AFTER_STEP_FIELD_NUMBER: builtins.int
     CLOSED_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
     after_step: builtins.int
     """The number of the worker's last step. The message is ignored if another step has finished since."""
     closed: builtins.bool
     """The worker is ending in good order. Otherwise it lives, and its next step is overdue."""
+    error: builtins.str
+    """With `closed`: the exception that ended the process, if one did, such as "ValueError: bad shape"."""
     def __init__(
         self,
         *,
         after_step: builtins.int | None = ...,
         closed: builtins.bool = ...,
+        error: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_after_step", b"_after_step", "after_step", b"after_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_after_step", b"_after_step", "after_step", b"after_step", "closed", b"closed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_after_step", b"_after_step", "after_step", b"after_step", "closed", b"closed", "error", b"error"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_after_step", b"_after_step"]) -> typing.Literal["after_step"] | None: ...
 
 global___Idle = Idle
@@ -256,6 +300,8 @@ class OpDefinition(google.protobuf.message.Message):
     BYTES_ACCESSED_FIELD_NUMBER: builtins.int
     OPTIMAL_NS_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
+    OVERFLOW_FIELD_NUMBER: builtins.int
+    SHAPES_VARY_FIELD_NUMBER: builtins.int
     module_id: builtins.int
     """Identity."""
     name: builtins.str
@@ -277,6 +323,10 @@ class OpDefinition(google.protobuf.message.Message):
     optimal_ns: builtins.int
     dtype: builtins.str
     """The element type of the inputs, such as "bfloat16"."""
+    overflow: builtins.bool
+    """The op stands for all of a run's ops past its limit. Its id is 1, whatever its name."""
+    shapes_vary: builtins.bool
+    """The op has run with other input shapes too. Each event's `shapes` then has its own."""
     @property
     def scope(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -319,8 +369,10 @@ class OpDefinition(google.protobuf.message.Message):
         bytes_accessed: builtins.int = ...,
         optimal_ns: builtins.int = ...,
         dtype: builtins.str = ...,
+        overflow: builtins.bool = ...,
+        shapes_vary: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes_accessed", b"bytes_accessed", "device", b"device", "dtype", b"dtype", "extra_types", b"extra_types", "flops", b"flops", "in_graph", b"in_graph", "input_shapes", b"input_shapes", "inputs", b"inputs", "kind", b"kind", "module_id", b"module_id", "name", b"name", "node", b"node", "optimal_ns", b"optimal_ns", "output_shapes", b"output_shapes", "scope", b"scope", "shape", b"shape", "stack", b"stack", "transcendentals", b"transcendentals", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes_accessed", b"bytes_accessed", "device", b"device", "dtype", b"dtype", "extra_types", b"extra_types", "flops", b"flops", "in_graph", b"in_graph", "input_shapes", b"input_shapes", "inputs", b"inputs", "kind", b"kind", "module_id", b"module_id", "name", b"name", "node", b"node", "optimal_ns", b"optimal_ns", "output_shapes", b"output_shapes", "overflow", b"overflow", "scope", b"scope", "shape", b"shape", "shapes_vary", b"shapes_vary", "stack", b"stack", "transcendentals", b"transcendentals", "type", b"type"]) -> None: ...
 
 global___OpDefinition = OpDefinition
 
@@ -406,6 +458,7 @@ class EventColumns(google.protobuf.message.Message):
     RESIDUAL_BYTES_FIELD_NUMBER: builtins.int
     OUTPUT_BYTES_FIELD_NUMBER: builtins.int
     BYTES_IN_USE_FIELD_NUMBER: builtins.int
+    SHAPES_FIELD_NUMBER: builtins.int
     device: builtins.str
     """Such as "cpu:0" or "gpu:0": 1 to 256 characters."""
     op_ids: builtins.bytes
@@ -484,6 +537,10 @@ class EventColumns(google.protobuf.message.Message):
     def bytes_in_use(self) -> global___Column:
         """What the device's allocator held when the event ended; 0 if unknown."""
 
+    @property
+    def shapes(self) -> global___Column:
+        """Index into `texts`: the input shapes, such as "0:32x64,1:64x10". Empty for an op that has only one set of shapes."""
+
     def __init__(
         self,
         *,
@@ -511,9 +568,10 @@ class EventColumns(google.protobuf.message.Message):
         residual_bytes: global___Column | None = ...,
         output_bytes: global___Column | None = ...,
         bytes_in_use: global___Column | None = ...,
+        shapes: global___Column | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bytes_accessed", b"bytes_accessed", "bytes_in_use", b"bytes_in_use", "details", b"details", "duration_ns", b"duration_ns", "duration_ps", b"duration_ps", "flops", b"flops", "flow", b"flow", "label", b"label", "lane", b"lane", "micros", b"micros", "op", b"op", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes", "requested_bytes", b"requested_bytes", "residual_bytes", b"residual_bytes", "self_ns", b"self_ns", "self_ps", b"self_ps", "start_ns", b"start_ns", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["base_ns", b"base_ns", "bytes_accessed", b"bytes_accessed", "bytes_in_use", b"bytes_in_use", "details", b"details", "device", b"device", "duration_ns", b"duration_ns", "duration_ps", b"duration_ps", "flops", b"flops", "flow", b"flow", "label", b"label", "lane", b"lane", "lanes", b"lanes", "micros", b"micros", "op", b"op", "op_ids", b"op_ids", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes", "requested_bytes", b"requested_bytes", "residual_bytes", b"residual_bytes", "self_ns", b"self_ns", "self_ps", b"self_ps", "start_ns", b"start_ns", "step", b"step", "texts", b"texts"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["bytes_accessed", b"bytes_accessed", "bytes_in_use", b"bytes_in_use", "details", b"details", "duration_ns", b"duration_ns", "duration_ps", b"duration_ps", "flops", b"flops", "flow", b"flow", "label", b"label", "lane", b"lane", "micros", b"micros", "op", b"op", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes", "requested_bytes", b"requested_bytes", "residual_bytes", b"residual_bytes", "self_ns", b"self_ns", "self_ps", b"self_ps", "shapes", b"shapes", "start_ns", b"start_ns", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["base_ns", b"base_ns", "bytes_accessed", b"bytes_accessed", "bytes_in_use", b"bytes_in_use", "details", b"details", "device", b"device", "duration_ns", b"duration_ns", "duration_ps", b"duration_ps", "flops", b"flops", "flow", b"flow", "label", b"label", "lane", b"lane", "lanes", b"lanes", "micros", b"micros", "op", b"op", "op_ids", b"op_ids", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes", "requested_bytes", b"requested_bytes", "residual_bytes", b"residual_bytes", "self_ns", b"self_ns", "self_ps", b"self_ps", "shapes", b"shapes", "start_ns", b"start_ns", "step", b"step", "texts", b"texts"]) -> None: ...
 
 global___EventColumns = EventColumns
 
@@ -586,3 +644,363 @@ class CoreOpMetrics(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["db", b"db", "device", b"device"]) -> None: ...
 
 global___CoreOpMetrics = CoreOpMetrics
+
+@typing.final
+class StepColumns(google.protobuf.message.Message):
+    """The ends of several steps with their vitals, as columns. A vital is one named integer measurement of one step, such
+    as "wait_ns". Steps that lack one of these vitals go into another message: an absent vital is unknown, never 0.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    START_NS_FIELD_NUMBER: builtins.int
+    DURATION_NS_FIELD_NUMBER: builtins.int
+    CLEANUP_NS_FIELD_NUMBER: builtins.int
+    EXPECTED_EVENTS_FIELD_NUMBER: builtins.int
+    STATUS_CODE_FIELD_NUMBER: builtins.int
+    STATUS_MESSAGE_FIELD_NUMBER: builtins.int
+    PROFILED_FIELD_NUMBER: builtins.int
+    OVERHEAD_NS_FIELD_NUMBER: builtins.int
+    VITAL_NAMES_FIELD_NUMBER: builtins.int
+    VITAL_SUMMARIES_FIELD_NUMBER: builtins.int
+    VITAL_VALUES_FIELD_NUMBER: builtins.int
+    @property
+    def index(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """One value for each step. See StepId and StepRecord."""
+
+    @property
+    def number(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def start_ns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def duration_ns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def cleanup_ns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Likewise, or empty where every step has the default."""
+
+    @property
+    def expected_events(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def status_code(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def status_message(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def profiled(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]: ...
+    @property
+    def overhead_ns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def vital_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """At most 128 distinct names, each of 1 to 80 characters. Those that start with "ops_" are the daemon's own."""
+
+    @property
+    def vital_summaries(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___VitalSummary.ValueType]:
+        """One for each name. The first that a run hears of holds for its life."""
+
+    @property
+    def vital_values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """All steps' values of the first vital, then those of the second, and so on. Each is at most 2^52."""
+
+    def __init__(
+        self,
+        *,
+        index: collections.abc.Iterable[builtins.int] | None = ...,
+        number: collections.abc.Iterable[builtins.int] | None = ...,
+        start_ns: collections.abc.Iterable[builtins.int] | None = ...,
+        duration_ns: collections.abc.Iterable[builtins.int] | None = ...,
+        cleanup_ns: collections.abc.Iterable[builtins.int] | None = ...,
+        expected_events: collections.abc.Iterable[builtins.int] | None = ...,
+        status_code: collections.abc.Iterable[builtins.int] | None = ...,
+        status_message: collections.abc.Iterable[builtins.str] | None = ...,
+        profiled: collections.abc.Iterable[builtins.bool] | None = ...,
+        overhead_ns: collections.abc.Iterable[builtins.int] | None = ...,
+        vital_names: collections.abc.Iterable[builtins.str] | None = ...,
+        vital_summaries: collections.abc.Iterable[global___VitalSummary.ValueType] | None = ...,
+        vital_values: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cleanup_ns", b"cleanup_ns", "duration_ns", b"duration_ns", "expected_events", b"expected_events", "index", b"index", "number", b"number", "overhead_ns", b"overhead_ns", "profiled", b"profiled", "start_ns", b"start_ns", "status_code", b"status_code", "status_message", b"status_message", "vital_names", b"vital_names", "vital_summaries", b"vital_summaries", "vital_values", b"vital_values"]) -> None: ...
+
+global___StepColumns = StepColumns
+
+@typing.final
+class StackNode(google.protobuf.message.Message):
+    """Defines a Python stack as its innermost frame and the stack of that frame's caller, so that stacks share their roots.
+
+    Its id is the 8-byte BLAKE2b digest, read as a little-endian number, of
+      parent field(file) field(line) field(function)
+    with numbers and field(x) as in OpDefinition.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARENT_FIELD_NUMBER: builtins.int
+    FRAME_FIELD_NUMBER: builtins.int
+    parent: builtins.int
+    """The id of the caller's stack; 0 for an outermost frame."""
+    @property
+    def frame(self) -> global___StackFrame: ...
+    def __init__(
+        self,
+        *,
+        parent: builtins.int = ...,
+        frame: global___StackFrame | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["frame", b"frame"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["frame", b"frame", "parent", b"parent"]) -> None: ...
+
+global___StackNode = StackNode
+
+@typing.final
+class StackSamples(google.protobuf.message.Message):
+    """Where one kind of thread spent its time during a range of steps."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Source:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _SourceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[StackSamples._Source.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        SOURCE_STEPS: StackSamples._Source.ValueType  # 0
+        """The thread that runs the steps."""
+        SOURCE_LOADER: StackSamples._Source.ValueType  # 1
+        """The processes that load data for it, summed."""
+
+    class Source(_Source, metaclass=_SourceEnumTypeWrapper): ...
+    SOURCE_STEPS: StackSamples.Source.ValueType  # 0
+    """The thread that runs the steps."""
+    SOURCE_LOADER: StackSamples.Source.ValueType  # 1
+    """The processes that load data for it, summed."""
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    FIRST_STEP_FIELD_NUMBER: builtins.int
+    LAST_STEP_FIELD_NUMBER: builtins.int
+    UNUSUAL_FIELD_NUMBER: builtins.int
+    STACK_IDS_FIELD_NUMBER: builtins.int
+    WEIGHTS_NS_FIELD_NUMBER: builtins.int
+    source: global___StackSamples.Source.ValueType
+    first_step: builtins.int
+    """Step numbers, both ends included."""
+    last_step: builtins.int
+    unusual: builtins.bool
+    """These are the samples of one unusually long step. They are in no other message, and history keeps them apart."""
+    @property
+    def stack_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """A stack may be defined before, with or after its samples."""
+
+    @property
+    def weights_ns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each stack, the time for which it was seen."""
+
+    def __init__(
+        self,
+        *,
+        source: global___StackSamples.Source.ValueType = ...,
+        first_step: builtins.int = ...,
+        last_step: builtins.int = ...,
+        unusual: builtins.bool = ...,
+        stack_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        weights_ns: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first_step", b"first_step", "last_step", b"last_step", "source", b"source", "stack_ids", b"stack_ids", "unusual", b"unusual", "weights_ns", b"weights_ns"]) -> None: ...
+
+global___StackSamples = StackSamples
+
+@typing.final
+class Pulse(google.protobuf.message.Message):
+    """What a worker is doing right now. It is sent while a step is overdue, and on request. At most 64 KiB."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AFTER_STEP_FIELD_NUMBER: builtins.int
+    OVERDUE_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    ELAPSED_NS_FIELD_NUMBER: builtins.int
+    STILL_NS_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
+    THREADS_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    after_step: builtins.int
+    """The number of the worker's last step; absent before the first."""
+    overdue: builtins.bool
+    """The next step takes far longer than usual."""
+    request: builtins.int
+    """The RunSettings.pulse_request that the worker has seen last."""
+    elapsed_ns: builtins.int
+    """The time since the last step ended, or since the process started."""
+    still_ns: builtins.int
+    """For how long the stack, the CPU time and the I/O of the thread that runs the steps have all stood still."""
+    phase: builtins.str
+    """The phase that the worker is in, such as "checkpoint"; empty if none."""
+    @property
+    def threads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ThreadStack]: ...
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GroupProgress]: ...
+    def __init__(
+        self,
+        *,
+        after_step: builtins.int | None = ...,
+        overdue: builtins.bool = ...,
+        request: builtins.int = ...,
+        elapsed_ns: builtins.int = ...,
+        still_ns: builtins.int = ...,
+        phase: builtins.str = ...,
+        threads: collections.abc.Iterable[global___ThreadStack] | None = ...,
+        groups: collections.abc.Iterable[global___GroupProgress] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_after_step", b"_after_step", "after_step", b"after_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_after_step", b"_after_step", "after_step", b"after_step", "elapsed_ns", b"elapsed_ns", "groups", b"groups", "overdue", b"overdue", "phase", b"phase", "request", b"request", "still_ns", b"still_ns", "threads", b"threads"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_after_step", b"_after_step"]) -> typing.Literal["after_step"] | None: ...
+
+global___Pulse = Pulse
+
+@typing.final
+class ThreadStack(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    RUNS_STEPS_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    runs_steps: builtins.bool
+    @property
+    def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StackFrame]:
+        """Outermost frame first."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        runs_steps: builtins.bool = ...,
+        frames: collections.abc.Iterable[global___StackFrame] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frames", b"frames", "name", b"name", "runs_steps", b"runs_steps"]) -> None: ...
+
+global___ThreadStack = ThreadStack
+
+@typing.final
+class GroupProgress(google.protobuf.message.Message):
+    """How far a worker is in the collectives of one process group."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    ENQUEUED_FIELD_NUMBER: builtins.int
+    COMPLETED_FIELD_NUMBER: builtins.int
+    PENDING_FIELD_NUMBER: builtins.int
+    PENDING_PEERS_FIELD_NUMBER: builtins.int
+    group: builtins.str
+    """The name of one of WorkerInfo's groups."""
+    enqueued: builtins.int
+    """The sequence numbers of the last collective that the worker issued, and of the last that ended; 0 for none."""
+    completed: builtins.int
+    pending: builtins.str
+    """The oldest that has not ended, such as "all_reduce"; empty if there is none or it is unknown."""
+    @property
+    def pending_peers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """If that one is a send or a receive: the global ranks at its other end, where known."""
+
+    def __init__(
+        self,
+        *,
+        group: builtins.str = ...,
+        enqueued: builtins.int = ...,
+        completed: builtins.int = ...,
+        pending: builtins.str = ...,
+        pending_peers: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["completed", b"completed", "enqueued", b"enqueued", "group", b"group", "pending", b"pending", "pending_peers", b"pending_peers"]) -> None: ...
+
+global___GroupProgress = GroupProgress
+
+@typing.final
+class WorkerInfo(google.protobuf.message.Message):
+    """Who a worker is. A later message replaces an earlier one. At most 256 KiB."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class VersionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    HOST_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
+    host: builtins.str
+    pid: builtins.int
+    rank: builtins.int
+    """The global rank."""
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The UUIDs of the accelerators that it uses."""
+
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ProcessGroup]: ...
+    @property
+    def versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """By package, such as {"torch": "2.13.0"}."""
+
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What could not be measured, and why, in sentences for the user."""
+
+    def __init__(
+        self,
+        *,
+        host: builtins.str = ...,
+        pid: builtins.int = ...,
+        rank: builtins.int | None = ...,
+        devices: collections.abc.Iterable[builtins.str] | None = ...,
+        groups: collections.abc.Iterable[global___ProcessGroup] | None = ...,
+        versions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "devices", b"devices", "groups", b"groups", "host", b"host", "pid", b"pid", "rank", b"rank", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
+
+global___WorkerInfo = WorkerInfo
+
+@typing.final
+class ProcessGroup(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The same on all of its members, such as "0"."""
+    description: builtins.str
+    """What it is for, where the job says so, such as "mesh_pp"."""
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The global ranks of its members."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "ranks", b"ranks"]) -> None: ...
+
+global___ProcessGroup = ProcessGroup

@@ -19,33 +19,37 @@ from collector.proto.v1 import step_stats_pb2 as collector_dot_proto_dot_v1_dot_
 from collector.proto.v1 import tfprof_pb2 as collector_dot_proto_dot_v1_dot_tfprof__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x63ollector/proto/v1/ingest.proto\x12\x0eopcollector.v1\x1a\x1e\x63ollector/proto/v1/batch.proto\x1a\x1e\x63ollector/proto/v1/graph.proto\x1a#collector/proto/v1/op_metrics.proto\x1a#collector/proto/v1/step_stats.proto\x1a\x1f\x63ollector/proto/v1/tfprof.proto\"\x83\x02\n\x12RecordOneOpRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12,\n\x05stats\x18\x04 \x01(\x0b\x32\x1d.opcollector.v1.NodeExecStats\x12\x0f\n\x07is_copy\x18\x05 \x01(\x08\x12\r\n\x05label\x18\x06 \x01(\t\x12\x0f\n\x07op_type\x18\x07 \x01(\t\x12\x0f\n\x07\x64\x65tails\x18\x08 \x01(\t\x12$\n\x04step\x18\t \x01(\x0b\x32\x16.opcollector.v1.StepId\x12*\n\x08sequence\x18\n \x01(\x0b\x32\x18.opcollector.v1.Sequence\"\x87\x02\n\x0fStepDoneRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x12\n\nstart_time\x18\x03 \x01(\x03\x12\x13\n\x0b\x66inish_time\x18\x04 \x01(\x03\x12\x14\n\x0c\x63leanup_time\x18\x05 \x01(\x03\x12\x14\n\x0ctotal_runops\x18\x06 \x01(\x03\x12\x30\n\x0c\x66inal_status\x18\x07 \x01(\x0b\x32\x1a.opcollector.v1.StepStatus\x12$\n\x04step\x18\x08 \x01(\x0b\x32\x16.opcollector.v1.StepId\x12*\n\x08sequence\x18\t \x01(\x0b\x32\x18.opcollector.v1.Sequence\"+\n\nStepStatus\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x97\x01\n\x13\x41\x64\x64OpMetricsRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\'\n\x02\x64\x62\x18\x04 \x01(\x0b\x32\x1b.opcollector.v1.OpMetricsDb\x12*\n\x08sequence\x18\x05 \x01(\x0b\x32\x18.opcollector.v1.Sequence\"\x83\x01\n\x0f\x41\x64\x64GraphRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\'\n\x05graph\x18\x03 \x01(\x0b\x32\x18.opcollector.v1.GraphDef\x12*\n\x06op_log\x18\x04 \x01(\x0b\x32\x1a.opcollector.v1.OpLogProto\"K\n\x07Receipt\x12-\n\x08settings\x18\x01 \x01(\x0b\x32\x1b.opcollector.v1.RunSettings\x12\x11\n\tduplicate\x18\x02 \x01(\x08\"}\n\x03\x41\x63k\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0f\n\x07refusal\x18\x02 \x01(\t\x12\x11\n\tduplicate\x18\x03 \x01(\x08\x12\x13\n\x0bmissing_ops\x18\x04 \x03(\x06\x12-\n\x08settings\x18\x05 \x01(\x0b\x32\x1b.opcollector.v1.RunSettings\"\xad\x01\n\x0bRunSettings\x12\x14\n\x0c\x63ollect_rpcs\x18\x01 \x01(\x08\x12\x17\n\x0foverhead_budget\x18\x02 \x01(\x01\x12\x15\n\rprofile_every\x18\x03 \x01(\r\x12+\n\x05rates\x18\x04 \x03(\x0b\x32\x1c.opcollector.v1.SamplingRate\x12+\n\x08\x63\x61ptures\x18\x05 \x03(\x0b\x32\x19.opcollector.v1.StepRange\"/\n\x0cSamplingRate\x12\x11\n\tfrom_step\x18\x01 \x01(\x04\x12\x0c\n\x04rate\x18\x02 \x01(\x01\"(\n\tStepRange\x12\r\n\x05\x66irst\x18\x01 \x01(\x04\x12\x0c\n\x04last\x18\x02 \x01(\x04\x32\xe8\x02\n\x06Ingest\x12J\n\x0bRecordOneOp\x12\".opcollector.v1.RecordOneOpRequest\x1a\x17.opcollector.v1.Receipt\x12\x44\n\x08StepDone\x12\x1f.opcollector.v1.StepDoneRequest\x1a\x17.opcollector.v1.Receipt\x12L\n\x0c\x41\x64\x64OpMetrics\x12#.opcollector.v1.AddOpMetricsRequest\x1a\x17.opcollector.v1.Receipt\x12\x44\n\x08\x41\x64\x64Graph\x12\x1f.opcollector.v1.AddGraphRequest\x1a\x17.opcollector.v1.Receipt\x12\x38\n\x06Stream\x12\x15.opcollector.v1.Batch\x1a\x13.opcollector.v1.Ack(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x63ollector/proto/v1/ingest.proto\x12\x0eopcollector.v1\x1a\x1e\x63ollector/proto/v1/batch.proto\x1a\x1e\x63ollector/proto/v1/graph.proto\x1a#collector/proto/v1/op_metrics.proto\x1a#collector/proto/v1/step_stats.proto\x1a\x1f\x63ollector/proto/v1/tfprof.proto\"\x83\x02\n\x12RecordOneOpRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12,\n\x05stats\x18\x04 \x01(\x0b\x32\x1d.opcollector.v1.NodeExecStats\x12\x0f\n\x07is_copy\x18\x05 \x01(\x08\x12\r\n\x05label\x18\x06 \x01(\t\x12\x0f\n\x07op_type\x18\x07 \x01(\t\x12\x0f\n\x07\x64\x65tails\x18\x08 \x01(\t\x12$\n\x04step\x18\t \x01(\x0b\x32\x16.opcollector.v1.StepId\x12*\n\x08sequence\x18\n \x01(\x0b\x32\x18.opcollector.v1.Sequence\"\xf3\x02\n\x0fStepDoneRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x12\n\nstart_time\x18\x03 \x01(\x03\x12\x13\n\x0b\x66inish_time\x18\x04 \x01(\x03\x12\x14\n\x0c\x63leanup_time\x18\x05 \x01(\x03\x12\x14\n\x0ctotal_runops\x18\x06 \x01(\x03\x12\x30\n\x0c\x66inal_status\x18\x07 \x01(\x0b\x32\x1a.opcollector.v1.StepStatus\x12$\n\x04step\x18\x08 \x01(\x0b\x32\x16.opcollector.v1.StepId\x12*\n\x08sequence\x18\t \x01(\x0b\x32\x18.opcollector.v1.Sequence\x12;\n\x06vitals\x18\n \x03(\x0b\x32+.opcollector.v1.StepDoneRequest.VitalsEntry\x1a-\n\x0bVitalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"+\n\nStepStatus\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x97\x01\n\x13\x41\x64\x64OpMetricsRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\'\n\x02\x64\x62\x18\x04 \x01(\x0b\x32\x1b.opcollector.v1.OpMetricsDb\x12*\n\x08sequence\x18\x05 \x01(\x0b\x32\x18.opcollector.v1.Sequence\"\x83\x01\n\x0f\x41\x64\x64GraphRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\'\n\x05graph\x18\x03 \x01(\x0b\x32\x18.opcollector.v1.GraphDef\x12*\n\x06op_log\x18\x04 \x01(\x0b\x32\x1a.opcollector.v1.OpLogProto\"K\n\x07Receipt\x12-\n\x08settings\x18\x01 \x01(\x0b\x32\x1b.opcollector.v1.RunSettings\x12\x11\n\tduplicate\x18\x02 \x01(\x08\"\x8d\x01\n\x03\x41\x63k\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0f\n\x07refusal\x18\x02 \x01(\t\x12\x11\n\tduplicate\x18\x03 \x01(\x08\x12\x13\n\x0bmissing_ops\x18\x04 \x03(\x06\x12-\n\x08settings\x18\x05 \x01(\x0b\x32\x1b.opcollector.v1.RunSettings\x12\x0e\n\x06\x66ormat\x18\x06 \x01(\r\"\xc4\x01\n\x0bRunSettings\x12\x14\n\x0c\x63ollect_rpcs\x18\x01 \x01(\x08\x12\x17\n\x0foverhead_budget\x18\x02 \x01(\x01\x12\x15\n\rprofile_every\x18\x03 \x01(\r\x12+\n\x05rates\x18\x04 \x03(\x0b\x32\x1c.opcollector.v1.SamplingRate\x12+\n\x08\x63\x61ptures\x18\x05 \x03(\x0b\x32\x19.opcollector.v1.StepRange\x12\x15\n\rpulse_request\x18\x06 \x01(\x04\"/\n\x0cSamplingRate\x12\x11\n\tfrom_step\x18\x01 \x01(\x04\x12\x0c\n\x04rate\x18\x02 \x01(\x01\"(\n\tStepRange\x12\r\n\x05\x66irst\x18\x01 \x01(\x04\x12\x0c\n\x04last\x18\x02 \x01(\x04\x32\xe8\x02\n\x06Ingest\x12J\n\x0bRecordOneOp\x12\".opcollector.v1.RecordOneOpRequest\x1a\x17.opcollector.v1.Receipt\x12\x44\n\x08StepDone\x12\x1f.opcollector.v1.StepDoneRequest\x1a\x17.opcollector.v1.Receipt\x12L\n\x0c\x41\x64\x64OpMetrics\x12#.opcollector.v1.AddOpMetricsRequest\x1a\x17.opcollector.v1.Receipt\x12\x44\n\x08\x41\x64\x64Graph\x12\x1f.opcollector.v1.AddGraphRequest\x1a\x17.opcollector.v1.Receipt\x12\x38\n\x06Stream\x12\x15.opcollector.v1.Batch\x1a\x13.opcollector.v1.Ack(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'collector.proto.v1.ingest_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_STEPDONEREQUEST_VITALSENTRY']._options = None
+  _globals['_STEPDONEREQUEST_VITALSENTRY']._serialized_options = b'8\001'
   _globals['_RECORDONEOPREQUEST']._serialized_start=223
   _globals['_RECORDONEOPREQUEST']._serialized_end=482
   _globals['_STEPDONEREQUEST']._serialized_start=485
-  _globals['_STEPDONEREQUEST']._serialized_end=748
-  _globals['_STEPSTATUS']._serialized_start=750
-  _globals['_STEPSTATUS']._serialized_end=793
-  _globals['_ADDOPMETRICSREQUEST']._serialized_start=796
-  _globals['_ADDOPMETRICSREQUEST']._serialized_end=947
-  _globals['_ADDGRAPHREQUEST']._serialized_start=950
-  _globals['_ADDGRAPHREQUEST']._serialized_end=1081
-  _globals['_RECEIPT']._serialized_start=1083
-  _globals['_RECEIPT']._serialized_end=1158
-  _globals['_ACK']._serialized_start=1160
-  _globals['_ACK']._serialized_end=1285
-  _globals['_RUNSETTINGS']._serialized_start=1288
-  _globals['_RUNSETTINGS']._serialized_end=1461
-  _globals['_SAMPLINGRATE']._serialized_start=1463
-  _globals['_SAMPLINGRATE']._serialized_end=1510
-  _globals['_STEPRANGE']._serialized_start=1512
-  _globals['_STEPRANGE']._serialized_end=1552
-  _globals['_INGEST']._serialized_start=1555
-  _globals['_INGEST']._serialized_end=1915
+  _globals['_STEPDONEREQUEST']._serialized_end=856
+  _globals['_STEPDONEREQUEST_VITALSENTRY']._serialized_start=811
+  _globals['_STEPDONEREQUEST_VITALSENTRY']._serialized_end=856
+  _globals['_STEPSTATUS']._serialized_start=858
+  _globals['_STEPSTATUS']._serialized_end=901
+  _globals['_ADDOPMETRICSREQUEST']._serialized_start=904
+  _globals['_ADDOPMETRICSREQUEST']._serialized_end=1055
+  _globals['_ADDGRAPHREQUEST']._serialized_start=1058
+  _globals['_ADDGRAPHREQUEST']._serialized_end=1189
+  _globals['_RECEIPT']._serialized_start=1191
+  _globals['_RECEIPT']._serialized_end=1266
+  _globals['_ACK']._serialized_start=1269
+  _globals['_ACK']._serialized_end=1410
+  _globals['_RUNSETTINGS']._serialized_start=1413
+  _globals['_RUNSETTINGS']._serialized_end=1609
+  _globals['_SAMPLINGRATE']._serialized_start=1611
+  _globals['_SAMPLINGRATE']._serialized_end=1658
+  _globals['_STEPRANGE']._serialized_start=1660
+  _globals['_STEPRANGE']._serialized_end=1700
+  _globals['_INGEST']._serialized_start=1703
+  _globals['_INGEST']._serialized_end=2063
 # @@protoc_insertion_point(module_scope)

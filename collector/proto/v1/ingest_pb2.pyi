@@ -87,6 +87,22 @@ class StepDoneRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class VitalsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     RUN_FIELD_NUMBER: builtins.int
     WORKER_FIELD_NUMBER: builtins.int
     START_TIME_FIELD_NUMBER: builtins.int
@@ -96,6 +112,7 @@ class StepDoneRequest(google.protobuf.message.Message):
     FINAL_STATUS_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
+    VITALS_FIELD_NUMBER: builtins.int
     run: builtins.str
     worker: builtins.str
     start_time: builtins.int
@@ -114,6 +131,10 @@ class StepDoneRequest(google.protobuf.message.Message):
 
     @property
     def sequence(self) -> collector.proto.v1.batch_pb2.Sequence: ...
+    @property
+    def vitals(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Measurements of the step by name, such as {"wait_ns": 1200000}. See StepColumns for their limits."""
+
     def __init__(
         self,
         *,
@@ -126,9 +147,10 @@ class StepDoneRequest(google.protobuf.message.Message):
         final_status: global___StepStatus | None = ...,
         step: collector.proto.v1.batch_pb2.StepId | None = ...,
         sequence: collector.proto.v1.batch_pb2.Sequence | None = ...,
+        vitals: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["final_status", b"final_status", "sequence", b"sequence", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cleanup_time", b"cleanup_time", "final_status", b"final_status", "finish_time", b"finish_time", "run", b"run", "sequence", b"sequence", "start_time", b"start_time", "step", b"step", "total_runops", b"total_runops", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cleanup_time", b"cleanup_time", "final_status", b"final_status", "finish_time", b"finish_time", "run", b"run", "sequence", b"sequence", "start_time", b"start_time", "step", b"step", "total_runops", b"total_runops", "vitals", b"vitals", "worker", b"worker"]) -> None: ...
 
 global___StepDoneRequest = StepDoneRequest
 
@@ -242,12 +264,15 @@ class Ack(google.protobuf.message.Message):
     DUPLICATE_FIELD_NUMBER: builtins.int
     MISSING_OPS_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
+    FORMAT_FIELD_NUMBER: builtins.int
     number: builtins.int
     """The batch's sequence number."""
     refusal: builtins.str
     """If not empty, the batch was refused for good, for this reason, and nothing of it counts. The stream stays open."""
     duplicate: builtins.bool
     """The daemon had counted this batch before."""
+    format: builtins.int
+    """The newest form of Batch that the daemon reads. A daemon that leaves this at 0 reads form 1."""
     @property
     def missing_ops(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Ops that the batch has events for and that the run has no definition of. Send their definitions."""
@@ -264,9 +289,10 @@ class Ack(google.protobuf.message.Message):
         duplicate: builtins.bool = ...,
         missing_ops: collections.abc.Iterable[builtins.int] | None = ...,
         settings: global___RunSettings | None = ...,
+        format: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["duplicate", b"duplicate", "missing_ops", b"missing_ops", "number", b"number", "refusal", b"refusal", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["duplicate", b"duplicate", "format", b"format", "missing_ops", b"missing_ops", "number", b"number", "refusal", b"refusal", "settings", b"settings"]) -> None: ...
 
 global___Ack = Ack
 
@@ -281,12 +307,15 @@ class RunSettings(google.protobuf.message.Message):
     PROFILE_EVERY_FIELD_NUMBER: builtins.int
     RATES_FIELD_NUMBER: builtins.int
     CAPTURES_FIELD_NUMBER: builtins.int
+    PULSE_REQUEST_FIELD_NUMBER: builtins.int
     collect_rpcs: builtins.bool
     """Whether to record send, receive and RPC activity too."""
     overhead_budget: builtins.float
     """The share of a worker's time that profiling may cost, such as 0.005."""
     profile_every: builtins.int
     """If not 0, 1 in this many steps is profiled, whatever that costs."""
+    pulse_request: builtins.int
+    """Whenever this rises, every worker sends one Pulse."""
     @property
     def rates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SamplingRate]:
         """The daemon's choice of sampling rates, by ascending step."""
@@ -303,8 +332,9 @@ class RunSettings(google.protobuf.message.Message):
         profile_every: builtins.int = ...,
         rates: collections.abc.Iterable[global___SamplingRate] | None = ...,
         captures: collections.abc.Iterable[global___StepRange] | None = ...,
+        pulse_request: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["captures", b"captures", "collect_rpcs", b"collect_rpcs", "overhead_budget", b"overhead_budget", "profile_every", b"profile_every", "rates", b"rates"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["captures", b"captures", "collect_rpcs", b"collect_rpcs", "overhead_budget", b"overhead_budget", "profile_every", b"profile_every", "pulse_request", b"pulse_request", "rates", b"rates"]) -> None: ...
 
 global___RunSettings = RunSettings
 

@@ -74,7 +74,10 @@ class SamplingChange(google.protobuf.message.Message):
     RUN_FIELD_NUMBER: builtins.int
     RATE_FIELD_NUMBER: builtins.int
     CAPTURE_FIELD_NUMBER: builtins.int
+    PULSE_REQUEST_FIELD_NUMBER: builtins.int
     run: builtins.str
+    pulse_request: builtins.int
+    """Asks every worker for a pulse. A number below the run's present one changes nothing."""
     @property
     def rate(self) -> collector.proto.v1.ingest_pb2.SamplingRate: ...
     @property
@@ -85,9 +88,10 @@ class SamplingChange(google.protobuf.message.Message):
         run: builtins.str = ...,
         rate: collector.proto.v1.ingest_pb2.SamplingRate | None = ...,
         capture: collector.proto.v1.ingest_pb2.StepRange | None = ...,
+        pulse_request: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["capture", b"capture", "rate", b"rate"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["capture", b"capture", "rate", b"rate", "run", b"run"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["capture", b"capture", "pulse_request", b"pulse_request", "rate", b"rate", "run", b"run"]) -> None: ...
 
 global___SamplingChange = SamplingChange
 

@@ -1,0 +1,40 @@
+"""What a worker is doing at one moment. See `Pulse` in batch.proto for the fields."""
+
+from dataclasses import dataclass
+
+from collector.model.ops import Frame
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadStack:
+    """The outermost frame comes first."""
+
+    name: str
+    runs_steps: bool = False
+    frames: tuple[Frame, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class GroupProgress:
+    """How far a worker is in the collectives of one process group."""
+
+    group: str
+    enqueued: int = 0
+    completed: int = 0
+    pending: str = ""
+    pending_peers: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Pulse:
+    """`arrival_ns` does not travel: the fold sets it, by the daemon's clock."""
+
+    after_step: int | None = None
+    overdue: bool = False
+    request: int = 0
+    elapsed_ns: int = 0
+    still_ns: int = 0
+    phase: str = ""
+    threads: tuple[ThreadStack, ...] = ()
+    groups: tuple[GroupProgress, ...] = ()
+    arrival_ns: int = 0

@@ -1,0 +1,69 @@
+"""Vitals: the named integer measurements of one step on one worker. Each is defined once, in `VITALS`.
+
+The unit is the end of the name, so a vital that this version does not know is shown properly too.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Summary(IntEnum):
+    """How a window of old steps sums a vital up. See `VitalSummary` in batch.proto."""
+
+    SUM = 0
+    MAX = 1
+    LAST = 2
+
+
+class Vital(NamedTuple):
+    name: str
+    summary: Summary
+    description: str
+
+
+VITALS = (
+    Vital("wait_ns", Summary.SUM, "Time held up by other workers."),
+    Vital("input_ns", Summary.SUM, "Time spent waiting for input data."),
+    Vital("forward_ns", Summary.SUM, "Time in the forward pass."),
+    Vital("backward_ns", Summary.SUM, "Time in the backward pass."),
+    Vital("optimizer_ns", Summary.SUM, "Time in the optimizer."),
+    Vital("compile_ns", Summary.SUM, "Time spent compiling."),
+    Vital("checkpoint_ns", Summary.SUM, "Time spent writing checkpoints."),
+    Vital("evaluation_ns", Summary.SUM, "Time spent evaluating."),
+    Vital("recompiles", Summary.SUM, "Compilations of code that had been compiled before."),
+    Vital("between_ns", Summary.SUM, "Time from the end of the step before to the start of this one."),
+    Vital("startup_ns", Summary.SUM, "In a process's first step: the time from the process's start to the step's."),
+    Vital("gc_ns", Summary.SUM, "Pauses for Python's garbage collection."),
+    Vital("cpu_ns", Summary.SUM, "CPU time of the thread that runs the steps."),
+    Vital("runqueue_ns", Summary.SUM, "Time for which that thread wanted a CPU and got none."),
+    Vital("rss_bytes", Summary.MAX, "Resident memory at the step's end."),
+    Vital("memory_limit_bytes", Summary.LAST, "The most resident memory that the worker can have."),
+    Vital("device_allocated_bytes", Summary.MAX, "Device memory in tensors at the step's end."),
+    Vital("device_peak_bytes", Summary.MAX, "The most device memory that has been in tensors."),
+    Vital("device_reserved_bytes", Summary.MAX, "Device memory that the allocator holds."),
+    Vital("device_limit_bytes", Summary.LAST, "The device's memory."),
+    Vital("allocator_retries", Summary.SUM, "Allocations that succeeded only after the allocator freed its cache."),
+)
+
+PHASES = ("input", "forward", "backward", "optimizer", "compile", "checkpoint", "evaluation", "wait")
+"""The phases that have a vital of their own above."""
+
+USER_PHASE_PREFIX = "phase_"
+COUNT_PREFIX = "count_"
+
+_SUMMARIES = {vital.name: vital.summary for vital in VITALS}
+
+
+def summary_of(name: str) -> Summary:
+    """A user's phases and counts, and any other name that is not in the table, add up."""
+    return _SUMMARIES.get(name, Summary.SUM)
+
+
+def phase_vital(phase: str) -> str:
+    """The vital that holds a phase's time: `checkpoint_ns`, or for a user's own `phase_augment_ns`."""
+    return f"{phase}_ns" if phase in PHASES else f"{USER_PHASE_PREFIX}{phase}_ns"
+
+
+def count_vital(name: str) -> str:
+    """The vital that holds a count of work done, such as `count_tokens`."""
+    return COUNT_PREFIX + name

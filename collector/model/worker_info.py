@@ -1,0 +1,26 @@
+"""Who a worker is. See `WorkerInfo` in batch.proto."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessGroup:
+    """`name` is the same on all members, and `ranks` are their global ranks."""
+
+    name: str
+    description: str = ""
+    ranks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerInfo:
+    """What is unknown is empty, 0 or None. `devices` are UUIDs, and `warnings` say what could not be measured."""
+
+    host: str = ""
+    pid: int = 0
+    rank: int | None = None
+    devices: tuple[str, ...] = ()
+    groups: tuple[ProcessGroup, ...] = ()
+    versions: Mapping[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
