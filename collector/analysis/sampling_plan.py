@@ -1,6 +1,7 @@
 """The daemon's side of sampling: the rate that a budget allows, and a step that no worker has reached yet."""
 
 import math
+import statistics
 from collections.abc import Collection
 
 import numpy as np
@@ -11,45 +12,46 @@ from collector.model.sampling import rate_at
 from collector.model.steps import StepRows
 
 _LEAD_NS = 2 * 10**9  # a worker sends twice a second, and learns of the plan from the reply
+_SPARE_STEPS = 2
+_LARGEST_STEP = 2**62
+_SHORTEST_STEP_NS = 1000
 _RECENT_COSTS = 5
 _RECENT_STEPS = 50
 _TOLERANCE = 0.2  # the rate stays while it is at most this much below what the budget allows
-_HEADROOM = 0.9
+_HEADROOM = 0.9  # a new rate uses this much of the budget, so that a small rise in cost needs no new plan
 _PROBING_RATE = 0.01
 _PROBE_AFTER_STEPS = 20
 
 
 def new_rate(profile: Profile, settings: RunSettings) -> tuple[int, float] | None:
     """The step from which a new rate should hold, and that rate; None if the plan is good. Needs the history."""
-    rows = _finished(profile)
-    if settings.profile_every or not len(rows):
+    rows = _finished_steps(profile)
+    if settings.profile_every or len(rows) == 0:
         return None
+
     from_step = step_ahead(profile)
     planned = rate_at(settings.rates, from_step)
-    allowed = allowed_rate(_present(rows), settings.overhead_budget) or allowed_rate(rows, settings.overhead_budget)
+    allowed = allowed_rate(_of_live_processes(rows), settings.overhead_budget)
+    if not allowed:
+        allowed = allowed_rate(rows, settings.overhead_budget)
+
     if allowed is None:
-        # The first look was lost, as to the user's own profiler, so some step has to show what profiling costs.
-        waited = len(np.unique(rows["step"][rows["profiled"] == 0])) >= _PROBE_AFTER_STEPS
-        return (from_step, _PROBING_RATE) if waited and not planned else None
-    if planned == 1 if allowed >= 1 else (1 - _TOLERANCE) * allowed <= planned <= allowed:
+        if _needs_probing(rows, planned):
+            return from_step, _PROBING_RATE
         return None
-    return from_step, 1.0 if allowed >= 1 else allowed * _HEADROOM
+    if _is_close_enough(planned, allowed):
+        return None
+    if allowed >= 1:
+        return from_step, 1.0
+    return from_step, allowed * _HEADROOM
 
 
 def allowed_rate(rows: StepRows, budget: float) -> float | None:
-    """The share of steps whose cost fits the budget, which may be above 1. None while no worker has stated a cost.
-
-    A step costs what its most burdened worker paid, since the others wait for that one. Medians keep the first
-    profiled step, which also loads the profiler, from starving the run.
-    """
-    costly = rows[rows["overhead_ns"] > 0]
-    if not len(costly):
+    """The share of steps whose cost fits the budget, which may be above 1. None while no worker has stated a cost."""
+    rows_with_cost = rows[rows["overhead_ns"] > 0]
+    if len(rows_with_cost) == 0:
         return None
-    costs = sorted(int(costly["overhead_ns"][costly["step"] == step].max()) for step in _latest(costly, _RECENT_COSTS))
-    plain = rows[rows["profiled"] == 0]
-    typical = plain if len(plain) else rows
-    step_ns = np.median(typical["duration_ns"][np.isin(typical["step"], _latest(typical, _RECENT_STEPS))])
-    return budget * max(float(step_ns), 1) / costs[(len(costs) - 1) // 2]
+    return budget * _typical_step_ns(rows) / _typical_cost_ns(rows_with_cost)
 
 
 def step_ahead(profile: Profile) -> int:
@@ -57,40 +59,93 @@ def step_ahead(profile: Profile) -> int:
     reached = step_reached([worker.counts for worker in profile.workers.values()])
     if reached < 0:
         return 0
-    return min(reached + 2 + math.ceil(_LEAD_NS / _ns_per_step(_finished(profile))), 2**62)
+    lead_steps = math.ceil(_LEAD_NS / _ns_per_step(_finished_steps(profile)))
+    return min(reached + _SPARE_STEPS + lead_steps, _LARGEST_STEP)
 
 
 def step_reached(counts: Collection[StepCounts]) -> int:
     """The last step of the foremost live worker, or -1."""
     newest_ns = max((count.last_step_ns for count in counts), default=0)
-    return max((count.last_step for count in counts if newest_ns - count.last_step_ns <= LIVE_NS), default=-1)
+    live = [count for count in counts if newest_ns - count.last_step_ns <= LIVE_NS]
+    return max((count.last_step for count in live), default=-1)
 
 
-def _finished(profile: Profile) -> StepRows:
-    """Single steps, in order of arrival."""
-    rows = profile.steps[(profile.steps["index"] >= 0) & (profile.steps["finished"] > 0)]
+def _is_close_enough(planned: float, allowed: float) -> bool:
+    if allowed >= 1:
+        return planned == 1
+    return (1 - _TOLERANCE) * allowed <= planned <= allowed
+
+
+def _needs_probing(rows: StepRows, planned: float) -> bool:
+    """Whether to plan a rate only to learn what profiling costs.
+
+    The first profiled steps normally tell that. They are lost if, for example, the user's own profiler was running.
+    """
+    if planned:
+        return False
+    unprofiled_steps = np.unique(rows["step"][rows["profiled"] == 0])
+    return len(unprofiled_steps) >= _PROBE_AFTER_STEPS
+
+
+def _typical_cost_ns(rows_with_cost: StepRows) -> int:
+    """What profiling one step has cost of late.
+
+    A step costs what its most burdened worker paid, since the others wait for that one. The median keeps the first
+    profiled step, which also loads the profiler, from starving the run.
+    """
+    costs_ns = []
+    for step in _latest_steps(rows_with_cost, _RECENT_COSTS):
+        of_step = rows_with_cost["step"] == step
+        costs_ns.append(int(rows_with_cost["overhead_ns"][of_step].max()))
+    return statistics.median_low(costs_ns)
+
+
+def _typical_step_ns(rows: StepRows) -> float:
+    """The median duration of the recent steps, leaving out the profiled ones if there are others."""
+    unprofiled = rows[rows["profiled"] == 0]
+    if len(unprofiled):
+        rows = unprofiled
+    is_recent = np.isin(rows["step"], _latest_steps(rows, _RECENT_STEPS))
+    return max(float(np.median(rows["duration_ns"][is_recent])), 1)
+
+
+def _finished_steps(profile: Profile) -> StepRows:
+    """The rows of single steps that have ended, in order of arrival."""
+    is_single_step = profile.steps["index"] >= 0
+    rows = profile.steps[is_single_step & (profile.steps["finished"] > 0)]
     return rows[np.lexsort((rows["step"], rows["arrival_ns"]))]
 
 
-def _present(rows: StepRows) -> StepRows:
-    """Those of the live processes. A job that starts again repeats step numbers, perhaps with another model."""
-    lasts = rows[-1 - np.unique(rows["worker"][::-1], return_index=True)[1]]
-    live = lasts["arrival_ns"] >= rows["arrival_ns"][-1] - LIVE_NS
-    return rows[np.isin(rows["stream"], lasts["stream"][live])]
+def _of_live_processes(rows: StepRows) -> StepRows:
+    """Leaves out earlier processes: a job that starts again repeats step numbers, perhaps with another model."""
+    newest_first = rows[::-1]
+    _, positions = np.unique(newest_first["worker"], return_index=True)
+    newest_of_each_worker = newest_first[positions]
+    is_live = newest_of_each_worker["arrival_ns"] >= newest_first["arrival_ns"][0] - LIVE_NS
+    live_streams = newest_of_each_worker["stream"][is_live]
+    return rows[np.isin(rows["stream"], live_streams)]
 
 
-def _latest(rows: StepRows, count: int) -> list[int]:
+def _latest_steps(rows: StepRows, count: int) -> list[int]:
     """The step numbers that arrived last."""
-    steps, from_end = np.unique(rows["step"][::-1], return_index=True)
-    return [int(step) for step in steps[np.argsort(from_end)[:count]]]
+    steps, distances_from_end = np.unique(rows["step"][::-1], return_index=True)
+    newest_first = steps[np.argsort(distances_from_end)]
+    return [int(step) for step in newest_first[:count]]
 
 
 def _ns_per_step(rows: StepRows) -> float:
-    """By the clock of the worker that reported last, with the time between its steps."""
-    if not len(rows):
+    """The time from one step's start to the next one's, by the clock of the process that reported last."""
+    if len(rows) == 0:
         return _LEAD_NS
-    own = rows[(rows["worker"] == rows["worker"][-1]) & (rows["stream"] == rows["stream"][-1])][-_RECENT_STEPS:]
-    advance, elapsed = np.diff(own["step"]), np.diff(own["start_ns"])
-    onward = (advance > 0) & (elapsed > 0)
-    pace = np.median(elapsed[onward] / advance[onward]) if onward.any() else own["duration_ns"][-1]
-    return max(float(pace), 1000)
+    last = rows[-1]
+    of_last_process = (rows["worker"] == last["worker"]) & (rows["stream"] == last["stream"])
+    recent = rows[of_last_process][-_RECENT_STEPS:]
+
+    steps_advanced = np.diff(recent["step"])
+    elapsed_ns = np.diff(recent["start_ns"])
+    went_forward = (steps_advanced > 0) & (elapsed_ns > 0)
+    if went_forward.any():
+        pace_ns = float(np.median(elapsed_ns[went_forward] / steps_advanced[went_forward]))
+    else:
+        pace_ns = float(last["duration_ns"])
+    return max(pace_ns, _SHORTEST_STEP_NS)
