@@ -1,5 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Test processes. Many tests wait for a daemon, so one more than the cores keeps those busy. JOBS=0 runs tests in turn.
+JOBS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count() + 1, 8))")
+# All tests of a file go to one process, where they share the file's daemons and jobs.
+PYTEST = $(BIN)/pytest -q --numprocesses $(JOBS) --dist loadfile
 OLDEST_PYTHON := 3.10
 NEWEST_PYTHON := 3.15
 CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
@@ -20,10 +24,10 @@ cluster: install .envs/nats/.ready
 	$(BIN)/python -m collector.demo.cluster
 
 test: install
-	$(BIN)/pytest -q -m "not interop"
+	$(PYTEST) -m "not interop"
 
 test-interop: install $(OUTSIDE) $(call envs,oldest newest kubernetes uv)
-	$(BIN)/pytest -q -m interop
+	$(PYTEST) -m interop
 
 soak: install
 	$(BIN)/python -m tests.soak

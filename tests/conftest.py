@@ -1,5 +1,7 @@
 import os
 import shutil
+import signal
+import sys
 import uuid
 from contextlib import ExitStack
 
@@ -12,6 +14,18 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Prepares what the tests' child processes inherit."""
+    # Tests start hundreds of processes. Each would compile the whole package again, if bytecode were not written.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    # numpy would start a thread for each core, which spins for 50 ms in every process.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A shell's background jobs ignore SIGINT, and so would their children, which some tests interrupt.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _absent(reason):
