@@ -9,16 +9,18 @@ import sys
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
 TIMEOUT_SECONDS = 10
+LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "[::]": "::1"}
 
 
 def connect() -> HTTPConnection:
     host, _, port = os.environ["OPCOLLECTOR_HTTP_LISTEN"].rpartition(":")
-    host = {"0.0.0.0": "127.0.0.1", "[::]": "::1"}.get(host, host.strip("[]"))
+    host = LOOPBACK_OF_WILDCARD.get(host, host.strip("[]"))
     if not os.environ.get("OPCOLLECTOR_TLS_CERT"):
         return HTTPConnection(host, int(port), timeout=TIMEOUT_SECONDS)
     # The certificate names the service, not this address, and no secret is sent.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
     if certificate := os.environ.get("OPCOLLECTOR_CERT_FILE"):
         context.load_cert_chain(certificate, os.environ.get("OPCOLLECTOR_KEY_FILE"))
     return HTTPSConnection(host, int(port), timeout=TIMEOUT_SECONDS, context=context)

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,7 +29,7 @@ def serve(config: Path | None = None, **flags: Any) -> None:
     from collector.server.daemon import serve as run
     from collector.server.logs import configure_logging
 
-    settings = load_settings(flags, os.environ, config)
+    settings = load_settings(flags, config)
     configure_logging(settings.log_level)
     asyncio.run(run(settings))
 

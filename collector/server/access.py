@@ -1,19 +1,21 @@
 """Who may do what: TLS and bearer tokens, the same on gRPC and HTTP."""
 
 import base64
-import binascii
 import hashlib
 import hmac
 import re
 import ssl
 from collections.abc import Mapping
 from enum import Enum
+from typing import NamedTuple
 
 import grpc
 
 from collector.client.transport.connection import parse_tokens, read_tokens
 from collector.model.errors import InputError
 from collector.server.settings import Settings, is_loopback
+
+_HOST_HEADER = re.compile(r"(?P<name>\[[^\]]+\]|[^:]+)(:\d+)?")
 
 
 class Right(Enum):
@@ -22,57 +24,70 @@ class Right(Enum):
     ADMIN = "admin"
 
 
+class _Token(NamedTuple):
+    digest: bytes
+    rights: frozenset[Right]
+
+
 class Access:
     """Without any token, everyone has every right. Raises InputError for settings that cannot work or are unsafe."""
 
     def __init__(self, settings: Settings, environment: Mapping[str, str]) -> None:
         self._settings = settings
-        self._digests: list[tuple[bytes, frozenset[Right]]] = []
+        self._tokens: list[_Token] = []
         for right in Right:
-            variable = f"OPCOLLECTOR_{right.name}_TOKEN"
-            tokens = parse_tokens(environment[variable], variable) if environment.get(variable) else []
-            if path := getattr(settings, f"{right.value}_token_file"):
-                tokens += read_tokens(path)
-            granted = frozenset(Right if right is Right.ADMIN else [right])
-            self._digests += [(_digest(token), granted) for token in tokens]
+            granted = frozenset(Right) if right is Right.ADMIN else frozenset([right])
+            for token in _tokens_with(right, settings, environment):
+                self._tokens.append(_Token(_digest(token), granted))
         self.http_tls = self._load_tls()
-        guarded = settings.tls_cert and (self._digests or settings.tls_client_ca)
-        for flag, address in (("--listen", settings.listen), ("--http-listen", settings.http_listen)):
-            if not (is_loopback(address) or guarded or settings.insecure):
-                raise InputError(
-                    f"{flag} {address} reaches beyond this machine: set --tls-cert and --tls-key, and tokens or "
-                    "--tls-client-ca; or pass --insecure to let anyone there in"
-                )
+        self._refuse_unprotected_addresses()
 
     def answers_to(self, host: str) -> bool:
-        """A daemon that trusts its machine must not answer a web page whose own name was pointed at that machine."""
-        if self._digests or self.http_tls or self._settings.insecure:
+        """Whether to answer a request with this Host header.
+
+        A daemon that trusts its machine must not answer a web page whose own name was pointed at that machine.
+        """
+        if self._tokens or self.http_tls or self._settings.insecure:
             return True
-        match = re.fullmatch(r"(\[[^\]]+\]|[^:]+)(:\d+)?", host.lower())
-        return match is not None and is_loopback(f"{match[1]}:0")
+        match = _HOST_HEADER.fullmatch(host.lower())
+        return match is not None and is_loopback(f"{match['name']}:0")
 
     def rights(self, authorization: str) -> frozenset[Right]:
-        """Of an Authorization header: a bearer token, or for browsers the token as the password of basic login."""
-        if not self._digests:
+        """The rights that an Authorization header gives."""
+        if not self._tokens:
             return frozenset(Right)
-        scheme, _, token = authorization.partition(" ")
-        if scheme.lower() == "basic":
-            try:
-                token = base64.b64decode(token).decode("latin-1").partition(":")[2]
-            except (binascii.Error, ValueError):
-                return frozenset()
-        elif scheme.lower() != "bearer":
+        token = _token_in(authorization)
+        if token is None:
             return frozenset()
         # Digests are all of one length, and each is compared, so the time taken tells nothing about a token.
         digest = _digest(token.strip())
-        return frozenset().union(*(granted for known, granted in self._digests if hmac.compare_digest(known, digest)))
+        rights: frozenset[Right] = frozenset()
+        for known in self._tokens:
+            if hmac.compare_digest(known.digest, digest):
+                rights |= known.rights
+        return rights
 
     def grpc_tls(self) -> grpc.ServerCredentials | None:
         cert, key, client_ca = self._settings.tls_cert, self._settings.tls_key, self._settings.tls_client_ca
         if not (cert and key):
             return None
-        authority = client_ca.read_bytes() if client_ca else None
-        return grpc.ssl_server_credentials([(key.read_bytes(), cert.read_bytes())], authority, bool(client_ca))
+        return grpc.ssl_server_credentials(
+            [(key.read_bytes(), cert.read_bytes())],
+            root_certificates=client_ca.read_bytes() if client_ca else None,
+            require_client_auth=client_ca is not None,
+        )
+
+    def _refuse_unprotected_addresses(self) -> None:
+        settings = self._settings
+        checks_clients = bool(self._tokens or settings.tls_client_ca)
+        if settings.insecure or (settings.tls_cert and checks_clients):
+            return
+        for flag, address in (("--listen", settings.listen), ("--http-listen", settings.http_listen)):
+            if not is_loopback(address):
+                raise InputError(
+                    f"{flag} {address} reaches beyond this machine: set --tls-cert and --tls-key, and tokens or "
+                    "--tls-client-ca; or pass --insecure to let anyone there in"
+                )
 
     def _load_tls(self) -> ssl.SSLContext | None:
         cert, key, client_ca = self._settings.tls_cert, self._settings.tls_key, self._settings.tls_client_ca
@@ -93,6 +108,32 @@ class Access:
                 raise InputError(f"--tls-client-ca {client_ca} is not a PEM certificate: {error.strerror}") from None
             context.verify_mode = ssl.CERT_REQUIRED
         return context
+
+
+def _tokens_with(right: Right, settings: Settings, environment: Mapping[str, str]) -> list[str]:
+    """Those in the right's variable, and those in its file."""
+    tokens: list[str] = []
+    variable = f"OPCOLLECTOR_{right.name}_TOKEN"
+    if environment.get(variable):
+        tokens += parse_tokens(environment[variable], variable)
+    if path := getattr(settings, f"{right.value}_token_file"):
+        tokens += read_tokens(path)
+    return tokens
+
+
+def _token_in(authorization: str) -> str | None:
+    """A bearer token, or the password of a basic login, which is how a browser sends one."""
+    scheme, _, credentials = authorization.partition(" ")
+    if scheme.lower() == "bearer":
+        return credentials
+    if scheme.lower() != "basic":
+        return None
+    try:
+        login = base64.b64decode(credentials).decode("latin-1")
+    except ValueError:
+        return None
+    _user, _, password = login.partition(":")
+    return password
 
 
 def _digest(token: str) -> bytes:

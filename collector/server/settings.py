@@ -8,27 +8,23 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ByteSize,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-)
+from pydantic import AfterValidator, ByteSize, Field, ValidationError, ValidationInfo, field_validator
+from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from collector.model.errors import InputError
 from collector.store.archive import Budgets
 from collector.wire.limits import Limits
 
+_VARIABLE_PREFIX = "OPCOLLECTOR_"
+_SIZE = re.compile(r"[\d_]*\.?\d+ *[A-Za-z]*")
 _LIMITS = Limits()
 
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535 or (":" in host and not host.startswith("[")):
+    is_port = port.isdecimal() and int(port) <= 65535
+    lacks_brackets = ":" in host and not host.startswith("[")
+    if not host or not is_port or lacks_brackets:
         raise ValueError("expected HOST:PORT, such as 127.0.0.1:7447 or [::1]:7447")
     return host.strip("[]"), int(port)
 
@@ -54,8 +50,10 @@ Address = Annotated[str, AfterValidator(_checked_address)]
 UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=_VARIABLE_PREFIX, env_ignore_empty=True, enable_decoding=False, validate_default=False, frozen=True
+    )
 
     data_dir: UserPath = Field(Path("opcollector-data"), description="Where all data is kept.")
     listen: Address = Field("127.0.0.1:7447", description="The gRPC address; port 0 picks a free one.")
@@ -106,19 +104,24 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _unmistakable(cls, value: object, info: ValidationInfo) -> object:
+    def _refuse_ambiguous(cls, value: object, info: ValidationInfo) -> object:
         """Refuses what pydantic would misread: true as 1, "1,5GB" as 1 byte, and "" as the current folder."""
         kind = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and kind is not bool:
             raise ValueError("this is no switch")
-        if isinstance(value, str):
-            if "Path" in str(kind) and (not value or "\0" in value):
-                raise ValueError("a path must not be empty, nor hold a null character")
-            if kind is ByteSize and not re.fullmatch(r"[\d_]*\.?\d+ *[A-Za-z]*", value.strip()):
-                raise ValueError("expected a size, such as 1500000, 1.5MB or 256MiB")
-            if info.field_name == "log_level":
-                return value.lower()
+        if not isinstance(value, str):
+            return value
+        is_path = "Path" in str(kind)
+        if is_path and (not value or "\0" in value):
+            raise ValueError("a path must not be empty, nor hold a null character")
+        if kind is ByteSize and not _SIZE.fullmatch(value.strip()):
+            raise ValueError("expected a size, such as 1500000, 1.5MB or 256MiB")
         return value
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _ignore_case(cls, value: object) -> object:
+        return value.lower() if isinstance(value, str) else value
 
     @property
     def limits(self) -> Limits:
@@ -129,32 +132,66 @@ class Settings(BaseModel):
         return Budgets(self.history_rows, self.history_steps, self.retained_steps, self.retained_bytes)
 
 
-def load_settings(flags: Mapping[str, object], environment: Mapping[str, str], config: Path | None) -> Settings:
-    """Flags that are None are not set. An error names the setting as its user spelled it."""
-    given: dict[str, tuple[str, object]] = {}
-    for key, value in (_read_toml(config) if config else {}).items():
-        if (name := key.replace("-", "_")) in given:
-            raise InputError(f"{given[name][0]} is set again as {key}; keep one")
-        given[name] = f"{key} in {config}", value
-    for name in Settings.model_fields:
-        variable = f"OPCOLLECTOR_{name.upper()}"
-        if environment.get(variable):
-            given[name] = variable, environment[variable]
-        if flags.get(name) is not None:
-            given[name] = "--" + name.replace("_", "-"), flags[name]
+def load_settings(flags: Mapping[str, object], config: Path | None) -> Settings:
+    """Reads the process's variables too. Flags that are None are not set.
+
+    Raises InputError, which names the setting as its user spelled it.
+    """
+    given_flags: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    table = _read_toml(config) if config else {}
+    keys = _keys_by_setting(table, config)
+    from_file = {name: table[key] for name, key in keys.items()}
+
+    class SettingsWithFile(Settings):
+        @classmethod
+        def settings_customise_sources(
+            cls,
+            settings_cls: type[BaseSettings],
+            init_settings: PydanticBaseSettingsSource,
+            env_settings: PydanticBaseSettingsSource,
+            dotenv_settings: PydanticBaseSettingsSource,
+            file_secret_settings: PydanticBaseSettingsSource,
+        ) -> tuple[PydanticBaseSettingsSource, ...]:
+            return init_settings, env_settings, InitSettingsSource(settings_cls, from_file)
+
     try:
-        return Settings.model_validate({name: value for name, (_, value) in given.items()})
+        return SettingsWithFile(**given_flags)
     except ValidationError as error:
         problem = error.errors()[0]
-        spelling, value = given[str(problem["loc"][0])]
-        if problem["type"] == "extra_forbidden":
-            raise InputError(f"{spelling} is not a setting; `opcollector serve --help` lists them") from None
-        cause = problem["msg"].removeprefix("Value error, ")
-        shown = "that" if problem["loc"][0] == "nats" else repr(value)  # a URL can hold a password
-        raise InputError(f"{spelling} cannot be {shown}: {cause[0].lower()}{cause[1:]}") from None
+
+    name = str(problem["loc"][0])
+    if name in given_flags:
+        spelling = "--" + name.replace("_", "-")
+    else:
+        spelling = _variable_of(name) or f"{keys[name]} in {config}"
+    shown = "that" if name == "nats" else repr(problem["input"])  # a URL can hold a password
+    cause = problem["msg"].removeprefix("Value error, ")
+    raise InputError(f"{spelling} cannot be {shown}: {cause[0].lower()}{cause[1:]}")
+
+
+def _variable_of(name: str) -> str | None:
+    """The variable that sets this setting, if one does. pydantic-settings takes its name in either case."""
+    for variable, value in os.environ.items():
+        if value and variable.upper() == _VARIABLE_PREFIX + name.upper():
+            return variable
+    return None
+
+
+def _keys_by_setting(table: Mapping[str, object], path: Path | None) -> dict[str, str]:
+    """A key of the file may have dashes, as a flag does."""
+    keys: dict[str, str] = {}
+    for key in table:
+        name = key.replace("-", "_")
+        if name not in Settings.model_fields:
+            raise InputError(f"{key} in {path} is not a setting; `opcollector serve --help` lists them")
+        if name in keys:
+            raise InputError(f"{keys[name]} in {path} is set again as {key}; keep one")
+        keys[name] = key
+    return keys
 
 
 def _read_toml(path: Path) -> dict[str, object]:
+    """The TOML source of pydantic-settings would pass over a missing file, and refuse a byte order mark."""
     try:
         return msgspec.toml.decode(path.read_text("utf-8-sig"), type=dict[str, object])
     except OSError as error:

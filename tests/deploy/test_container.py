@@ -14,8 +14,8 @@ import yaml
 
 from collector.model.errors import InputError
 from collector.server.access import Access
-from collector.server.settings import load_settings
 from tests.daemons import ROOT, environment
+from tests.server.settings import settings_from
 
 DEPLOY = ROOT / "deploy"
 INSTRUCTIONS = [
@@ -60,7 +60,7 @@ def test_image_is_not_root_and_lets_no_stranger_in_unless_told():
     ((user,),) = arguments("USER")
     assert int(user.partition(":")[0]) > 0
     with pytest.raises(InputError, match="reaches beyond this machine"):
-        Access(load_settings({}, IMAGE_VARIABLES, None), IMAGE_VARIABLES)
+        Access(settings_from({}, IMAGE_VARIABLES), IMAGE_VARIABLES)
 
 
 def test_build_context_is_what_the_dockerfile_copies():
@@ -100,7 +100,7 @@ def test_compose_file_is_valid_and_its_parts_fit_together(outside):
     daemon = services["opcollector"]
     assert Path(daemon["build"]["context"], daemon["build"]["dockerfile"]) == DEPLOY / "Dockerfile"
     variables = IMAGE_VARIABLES | daemon["environment"]
-    settings = load_settings({}, variables, None)
+    settings = settings_from({}, variables)
     Access(settings, variables)
     assert [volume["target"] for volume in daemon["volumes"]] == [str(settings.data_dir)]
 

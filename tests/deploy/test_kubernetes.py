@@ -7,8 +7,9 @@ import pytest
 import yaml
 
 from collector.server.access import Access
-from collector.server.settings import Settings, load_settings
+from collector.server.settings import Settings
 from tests.daemons import ROOT
+from tests.server.settings import settings_from
 
 pytestmark = pytest.mark.interop
 
@@ -41,7 +42,7 @@ def test_daemon_starts_with_the_pods_settings_and_answers_its_probes(outside, st
                 variables[name] = str(tmp_path / mount["name"] / Path(value).relative_to(mount["mountPath"]))
     for right in ("write", "read", "admin"):
         (tmp_path / "tokens" / right).write_text(f"token-to-{right}\n")
-    settings = load_settings({}, variables, None)
+    settings = settings_from({}, variables)
     Access(settings, variables)  # it may listen on the pod's addresses, though here it stays on loopback
     assert settings.data_dir == tmp_path / stateful["volumeClaimTemplates"][0]["metadata"]["name"]
 

@@ -1,22 +1,44 @@
 import pytest
 
 from collector.model.errors import InputError
-from collector.server.settings import Settings, load_settings
+from collector.server.settings import Settings
 from tests.daemons import ROOT
+from tests.server.settings import settings_from
 
 
 def test_a_flag_wins_over_a_variable_and_that_over_the_file(tmp_path):
     config = tmp_path / "c.toml"
     config.write_text("max_runs = 1\nmax_depth = 1\nmax_queries = 1\n")
     variables = {"OPCOLLECTOR_MAX_RUNS": "2", "OPCOLLECTOR_MAX_DEPTH": "2"}
-    settings = load_settings({"max_runs": "3", "max_depth": None}, variables, config)
+    settings = settings_from({"max_runs": "3", "max_depth": None}, variables, config)
     assert (settings.max_runs, settings.max_depth, settings.max_queries) == (3, 2, 1)
+
+
+def test_a_variable_is_plain_text_and_an_empty_one_is_not_set(tmp_path):
+    config = tmp_path / "c.toml"
+    config.write_text("max_runs = 7\n")
+    variables = {
+        "OPCOLLECTOR_MAX_RUNS": "",
+        "OPCOLLECTOR_RETAINED_BYTES": "1.5MB",
+        "OPCOLLECTOR_LISTEN": "[::1]:9",
+        "OPCOLLECTOR_LOG_LEVEL": "DEBUG",
+        "OPCOLLECTOR_SHARD": "null",
+        "OPCOLLECTOR_SERVER": "a worker's variable, and no setting",
+    }
+    settings = settings_from({}, variables, config)
+    assert (settings.max_runs, settings.retained_bytes, settings.listen) == (7, 1_500_000, "[::1]:9")
+    assert (settings.log_level, settings.shard) == ("debug", "null")
+
+
+def test_a_missing_file_is_an_error(tmp_path):
+    with pytest.raises(InputError, match=r"cannot read .*c\.toml: No such file"):
+        settings_from({}, {}, tmp_path / "c.toml")
 
 
 def test_a_file_as_windows_saves_it_reads_the_same(tmp_path):
     config = tmp_path / "c.toml"
     config.write_bytes(b'\xef\xbb\xbfsnapshot-interval = 5\r\nretained_bytes = "2 MiB"\r\n')
-    settings = load_settings({}, {}, config)
+    settings = settings_from({}, {}, config)
     assert (settings.snapshot_interval, settings.retained_bytes) == (5, 2 * 2**20)
 
 
@@ -40,6 +62,10 @@ def test_a_file_as_windows_saves_it_reads_the_same(tmp_path):
             b'nats = ["nats://me:secret@host"]',
             "nats in .*c.toml cannot be that: input should be a valid string$",
         ),
+        ({"max_runs": "0"}, {"OPCOLLECTOR_MAX_RUNS": "x"}, b"max_runs = -1", "^--max-runs cannot be '0'"),
+        ({}, {"OPCOLLECTOR_MAX_RUNS": "x"}, b"max_runs = -1", "^OPCOLLECTOR_MAX_RUNS cannot be 'x'"),
+        ({}, {"OPCOLLECTOR_MAX_RUNS": ""}, b"max-runs = -1", "^max-runs in .*c.toml cannot be -1"),
+        ({}, {}, b'_env_file = "other"', "_env_file in .* is not a setting"),
         ({}, {}, b"listen = ", "c.toml is not valid TOML"),
         ({}, {}, "max_runs = 3".encode("utf-16"), "c.toml is not UTF-8"),
     ],
@@ -47,7 +73,7 @@ def test_a_file_as_windows_saves_it_reads_the_same(tmp_path):
 def test_a_bad_setting_is_named(tmp_path, flags, variables, text, message):
     (tmp_path / "c.toml").write_bytes(text)
     with pytest.raises(InputError, match=message):
-        load_settings(flags, variables, tmp_path / "c.toml")
+        settings_from(flags, variables, tmp_path / "c.toml")
 
 
 def test_a_bad_setting_stops_the_daemon_before_it_touches_the_disk(cli, tmp_path):

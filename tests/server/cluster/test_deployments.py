@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from collector.server.cluster import share_of
-from collector.server.settings import load_settings
 from tests.daemons import ROOT, environment
+from tests.server.settings import settings_from
 
 pytestmark = pytest.mark.interop
 
@@ -33,9 +33,7 @@ def test_the_compose_files_collectors_hold_every_partition(outside):
     text = output(outside("docker-compose"), "-f", FOLDER / "compose.yaml", "config", "--format", "json")
     services = [service for name, service in json.loads(text)["services"].items() if name.startswith("collector")]
     flags = [{key[2:]: value for key, value in zip(*[iter(s["command"][1:])] * 2, strict=True)} for s in services]
-    assert_whole(
-        [load_settings(own, service["environment"], None) for own, service in zip(flags, services, strict=True)]
-    )
+    assert_whole([settings_from(own, service["environment"]) for own, service in zip(flags, services, strict=True)])
 
 
 def test_the_overlays_pods_hold_every_partition(outside):
@@ -53,7 +51,7 @@ def test_the_overlays_pods_hold_every_partition(outside):
         for entry in spec["template"]["spec"]["containers"][0]["env"]:  # each sees only those before it
             value = entry.get("value") or given[entry["name"]]
             variables[entry["name"]] = re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], value)
-        return load_settings({}, variables, None)
+        return settings_from({}, variables)
 
     assert_whole([pod(index) for index in range(spec["replicas"])])
 
