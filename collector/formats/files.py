@@ -12,11 +12,12 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from collector.fold.fold import ProfileBuilder
-from collector.formats.chrome.pieces import NotATraceError
+from collector.formats.chrome.pieces import NotATraceError, TraceText
 from collector.formats.content import Content, open_content, size_limit
 from collector.formats.discovery import TraceFile, find_files
 from collector.formats.kineto.attribution import attribute
-from collector.formats.kineto.parsing import parse_trace
+from collector.formats.kineto.header import Header
+from collector.formats.kineto.parsing import EventReader, KinetoEvent
 from collector.formats.tfprof.run_metadata import graph_ops, parse_graph, read_run_metadata
 from collector.formats.tfprof.snapshot import read_snapshot
 from collector.formats.xla.xplane import read_xspace
@@ -109,11 +110,19 @@ class FileReader:
         ]
 
     def _pytorch(self, file: TraceFile, content: Content) -> Part:
-        trace, rank = parse_trace(content.text())
+        source, reader = TraceText(content.text(), KinetoEvent, Header), EventReader()
+        for events in source.events():
+            for event in events:
+                reader.read(event)
+        header = source.header()
+        trace, rank = reader.finish(header), header.rank()
+        for warning in trace.warnings:
+            self._note(f"{file.path}: {warning}")
         if lost := trace.count_untimed():
             self._note(f"{file.path}: skipped {lost} event{'s' * (lost > 1)} whose timing the profiler lost")
         worker = _label(file.stem) if rank is None else f"rank-{rank}"
-        return Part(replace(attribute(trace), worker=worker), content.digest())
+        info = header.worker_info(reader.groups.values())
+        return Part(replace(attribute(trace), worker=worker, info=info), content.digest())
 
 
 def read_profile(

@@ -149,7 +149,7 @@ def test_each_op_metrics_file_is_a_core_even_of_one_worker(traces):
         ("t.json", "name,time\n", "not JSON"),
         ("t.json", '{"lr": 1}', "traceEvents"),
         ("t.json", trace_text([]), "has no ops"),
-        ("t.json", trace_text([op("a", -5, 1)]), "negative"),
+        ("t.json", trace_text([op("a", -5, 1)]), "has no ops"),
         ("t.json", trace_text([op("a" * 70_000, 1, 1)]), "max_name_length"),
         ("t.json", small_trace().encode("utf-16"), "UTF-8"),
         ("t.json.gz", gzip.compress(small_trace().encode())[:-20], "middle of the compressed data"),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Generic, TextIO, TypeVar
 
 import msgspec
@@ -51,7 +52,7 @@ class TraceText(Generic[Event, Header]):
             try:
                 events = self._events.decode(f"[{rest[:end]}]")
             except (msgspec.DecodeError, RecursionError):
-                events, rest, closed = self._decode_carefully(repair_json(rest[:end]), rest[end:])
+                events, rest, closed = self._decode_or_repair(rest[:end], rest[end:])
                 yield events
                 if closed:
                     break
@@ -60,8 +61,7 @@ class TraceText(Generic[Event, Header]):
                 rest = rest[following:]
                 yield events
         else:
-            rest = repair_json(rest if head else close_array(rest))
-            events, rest, closed = self._decode_carefully(rest, "")
+            events, rest, closed = self._decode_or_repair(rest if head else close_array(rest), "")
             if not closed:
                 raise InputError(_CUT)
             yield events
@@ -71,6 +71,8 @@ class TraceText(Generic[Event, Header]):
 
     def header(self) -> Header:
         """What the document says before and after its events."""
+        with suppress(msgspec.DecodeError, RecursionError):
+            return self._header.decode(self._around)
         try:
             return self._header.decode(repair_json(self._around))
         except (msgspec.DecodeError, RecursionError) as error:
@@ -108,15 +110,27 @@ class TraceText(Generic[Event, Header]):
             raise InputError("is empty, so it has no events; record the trace again")
         raise NotATraceError(_NOT_A_TRACE) if text.rstrip().endswith("}") else InputError(_CUT)
 
-    def _decode_carefully(self, piece: str, after: str) -> tuple[list[Event], str, bool]:
-        """Decode the whole events of `piece`. Return them, the text that is left, and whether the array has closed."""
+    def _decode_or_repair(self, piece: str, after: str) -> tuple[list[Event], str, bool]:
+        """Decode the whole events of `piece`. Return them, the text that is left, and whether the array has closed.
+
+        The piece is repaired only if it does not parse as it is.
+        """
         end, closed = _end_of_events(piece)
-        whole, rest = piece[:end], piece[end:] + after
-        try:
-            events = self._events.decode(f"[{whole}]")
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise InputError(self._explain(whole, error)) from None
-        self._line += whole.count("\n")
+        events = None
+        # A stray quote hides the brackets after it. So at the end of the file an array that does not close is broken.
+        if closed or (after and _is_inside_event(piece[end:])):
+            with suppress(msgspec.DecodeError, RecursionError):
+                events = self._events.decode(f"[{piece[:end]}]")
+        if events is None:
+            piece = repair_json(piece)
+            end, closed = _end_of_events(piece)
+            try:
+                events = self._events.decode(f"[{piece[:end]}]")
+            except (msgspec.DecodeError, RecursionError) as error:
+                raise InputError(self._explain(piece[:end], error)) from None
+
+        self._line += piece.count("\n", 0, end)
+        rest = piece[end:] + after
         if end and not closed and (comma := _NEXT_EVENT.match(rest)):
             self._line += comma[0].count("\n")
             rest = rest[comma.end() :]
@@ -127,6 +141,15 @@ class TraceText(Generic[Event, Header]):
             line = self._line + piece.encode().count(b"\n", 0, int(offset[1]))
             return f"is not valid JSON near line {line}: {_cause(error)}; mend that line or export the trace again"
         return f"has a malformed event after line {self._line}: {_cause(error)}; is it a PyTorch trace?"
+
+
+def _is_inside_event(text: str) -> bool:
+    """Whether what follows the last whole event is the valid beginning of another."""
+    try:
+        msgspec.json.decode(text.lstrip().removeprefix(","), type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError) as error:
+        return "truncated" in str(error)
+    return False
 
 
 def _cause(error: Exception) -> str:

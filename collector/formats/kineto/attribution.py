@@ -13,6 +13,7 @@ from collector.formats.kineto.memory import MemoryUse
 from collector.formats.kineto.nesting import Nesting, kind_of
 from collector.formats.kineto.trace import HOST, STEP_PREFIX, Inputs, Role, Trace
 from collector.formats.step_markers import by_step_and_core, marked_steps, step_at
+from collector.model.collectives import launches_collectives
 from collector.model.events import EventBatch
 from collector.model.ops import Frame, Kind, Op, Shape
 from collector.model.recording import CoreSpec, Recording, Step
@@ -27,10 +28,6 @@ _MAX_SHAPES = 64
 def attribute(trace: Trace) -> Recording:
     """The trace as a recording with no worker's name. Without step markers it is one step, numbered 0."""
     return _Attribution(trace).recording()
-
-
-def device_name(gpu: int) -> str:
-    return "cpu:0" if gpu == HOST else f"gpu:{gpu}"
 
 
 class _Attribution:
@@ -67,7 +64,7 @@ class _Attribution:
         batches, cores = [], {}
         for step_id, gpu, members in by_step_and_core(steps, step, np.asarray(trace.device)[rows], self._start[rows]):
             some = rows[members]
-            cores[gpu] = CoreSpec(device_name(gpu), trace.gpu_names.get(gpu, ""))
+            cores[gpu] = CoreSpec(trace.device_name(gpu), trace.gpu_names.get(gpu, ""))
             lanes = np.asarray(trace.thread)[some].tolist()
             lane_names = {lane: f"{'thread' if gpu == HOST else 'stream'} {threads[lane]}" for lane in set(lanes)}
             moment = self._start[some] + self._duration[some] if gpu == HOST else self._issued[some]
@@ -81,7 +78,7 @@ class _Attribution:
             }
             ids = op_ids[self._site[some]]
             batches.append(
-                EventBatch.of(device_name(gpu), step_id, ids, self._start[some], self._duration[some], **columns)
+                EventBatch.of(cores[gpu].device, step_id, ids, self._start[some], self._duration[some], **columns)
             )
         distinct: dict[int, Op] = {}
         for op in ops:
@@ -95,6 +92,7 @@ class _Attribution:
         launches = rows[(self._role[rows] == Role.RUNTIME_CALL) & (self._link[rows] >= 0)]
         launches = launches[np.argsort(self._link[launches], kind="stable")]
         place = np.full(len(on_device), -1)
+        launcher = np.full(len(on_device), -1)
         if len(launches):
             found = np.minimum(np.searchsorted(self._link[launches], self._link[on_device]), len(launches) - 1)
             matched = self._link[launches[found]] == self._link[on_device]
@@ -102,16 +100,32 @@ class _Attribution:
             self._issued[launched], self._costed[launched] = self._start[launch], self._costed[launch]
             self._flow[launched] = self._flow[launch] = found[matched] + 1
             place[matched] = self._site[launch]
-        # One number for the launch's site, the name and the role, so that only distinct ones are looked at.
-        keys = ((place + 1) * len(self._names) + self._name[on_device]) * len(Role) + self._role[on_device]
+            launcher[matched] = np.asarray(self._nesting.holder)[launch]
+        kinds = self._device_kinds(on_device, launcher)
+        # One number for the launch's site, the name and the kind, so that only distinct ones are looked at.
+        keys = ((place + 1) * len(self._names) + self._name[on_device]) * len(Kind) + kinds
         _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
         sites, launch_sites, numbers = self._nesting.sites, list(self._nesting.sites), []
-        for row, launch_site in zip(on_device[firsts].tolist(), place[firsts].tolist(), strict=True):
+        for first in firsts.tolist():
+            launch_site = place[first]
             scope, stack = launch_sites[launch_site][:2] if launch_site >= 0 else (0, 0)
-            name = self._trace.name[row]
-            site = scope, stack, name, kind_of(self._trace.role[row], self._names[name])
+            site = scope, stack, self._trace.name[on_device[first]], Kind(kinds[first])
             numbers.append(sites.setdefault(site, len(sites)))
         self._site[on_device] = np.array(numbers, np.int32)[inverse]
+
+    def _device_kinds(self, rows: NDArray[np.intp], launcher: NDArray[np.int64]) -> NDArray[np.int64]:
+        """What the trace states counts first, then the op that launched a kernel (a row, or -1), then its name."""
+        names, name_of_row = np.unique(self._name[rows], return_inverse=True)
+        by_name = np.array([kind_of(Role.KERNEL, self._names[name]) for name in names.tolist()], np.int64)
+        kinds = by_name[name_of_row]
+
+        is_collective_op = np.array([launches_collectives(name) for name in self._names], bool)
+        kinds[(launcher >= 0) & is_collective_op[self._name[launcher]]] = Kind.COLLECTIVE
+        kinds[self._role[rows] == Role.TRANSFER] = Kind.COPY
+
+        stated = np.full(len(self._trace), -1, np.int8)
+        stated[list(self._trace.stated_kinds)] = list(self._trace.stated_kinds.values())
+        return np.where(stated[rows] >= 0, stated[rows], kinds)
 
     def _hand_out_costs(self) -> None:
         """Put each cost where the time is, so that rates mean something and nothing counts twice.

@@ -11,7 +11,7 @@ class MemoryUse:
 
     def __init__(self, trace: Trace, holder: NDArray[np.int32]) -> None:
         start, device, in_use = np.asarray(trace.start_ns), np.asarray(trace.device), np.asarray(trace.link)
-        rows = np.flatnonzero(np.asarray(trace.role) == Role.MEMORY)
+        rows = np.flatnonzero((np.asarray(trace.role) == Role.MEMORY) & (np.asarray(trace.duration_ns) >= 0))
         rows = rows[np.argsort(start[rows], kind="stable")]
         sampled = rows[in_use[rows] >= 0]
         self._samples = {}

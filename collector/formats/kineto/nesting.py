@@ -1,6 +1,5 @@
 """Walks the host threads of a trace: what runs inside what, and so each op's self time, scope, stack and kind."""
 
-import re
 from array import array
 from collections.abc import Iterator
 from functools import reduce
@@ -11,12 +10,12 @@ from numpy.typing import NDArray
 
 from collector.formats.kineto.costs import Cost, cost_of
 from collector.formats.kineto.trace import Inputs, Role, Trace
+from collector.model.collectives import is_collective_kernel, is_host_collective, only_queues_collective
 from collector.model.ops import Kind
 
 MAX_DEPTH = 500  # of a stack or a scope; what nests deeper counts at this depth
 _ROWS_AT_ONCE = 1 << 15
 _MODULE_PREFIX = "nn.Module: "
-_COLLECTIVE_KERNEL = re.compile(r"(void )?(nccl|rccl|msccl)")
 _INHERITED = (Kind.INPUT, Kind.COLLECTIVE)  # by the ops inside
 # Looking up a member of an enum is slow for code that runs once for each event.
 _ANNOTATION, _RUNTIME_CALL, _RUNTIME = int(Role.ANNOTATION), int(Role.RUNTIME_CALL), Kind.RUNTIME
@@ -61,13 +60,12 @@ class Paths:
 
 def kind_of(role: int, name: str) -> Kind:
     if role == Role.KERNEL:
-        return Kind.COLLECTIVE if _COLLECTIVE_KERNEL.match(name) else Kind.COMPUTE
+        return Kind.COLLECTIVE if is_collective_kernel(name) else Kind.COMPUTE
     if role == Role.TRANSFER:
         return Kind.COPY
-    # On the host, `nccl:*` only queues the kernel that does the work.
-    if role == Role.RUNTIME_CALL or name.startswith("nccl:"):
+    if role == Role.RUNTIME_CALL or only_queues_collective(name):
         return Kind.RUNTIME
-    if name.startswith("gloo:"):
+    if is_host_collective(name):
         return Kind.COLLECTIVE
     return Kind.INPUT if name.startswith("enumerate(DataLoader)#") else Kind.COMPUTE
 
@@ -101,7 +99,7 @@ class Nesting:
 
     `site` numbers the keys of `sites`. `costed` is the row of the innermost op with a cost that is or holds the event,
     and `costs` has those costs by row, less those of ops that only wrap another. `holder` is the op in which memory
-    was allocated or released.
+    was allocated or released, and for a runtime call the innermost operator or annotation around it.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -155,11 +153,13 @@ class Nesting:
         frames.append(_Frame(end_ns, stack, modules))
 
     def _enter_op(self, row: int, role: int, name: int, end_ns: int, parent: _Running, frame: _Frame) -> _Running:
-        _, _, annotations, backward, operator, kind, costed = parent
+        _, parent_row, annotations, backward, operator, kind, costed = parent
         place = self._place_in(backward, frame) if backward else (frame.modules or annotations, frame.stack)
         if role == _RUNTIME_CALL:
             scope = self.paths.extend(place[0], operator) if operator else place[0]
             site = scope, place[1], name, _RUNTIME
+            in_call = parent_row >= 0 and self._trace.role[parent_row] == _RUNTIME_CALL
+            self.holder[row] = self.holder[parent_row] if in_call else parent_row
         else:
             sequence = self._trace.link[row]
             if sequence >= 0 and not self._trace.backward[row]:

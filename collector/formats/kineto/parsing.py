@@ -1,25 +1,28 @@
-"""Reads the Chrome trace JSON that `torch.profiler` exports."""
+"""Reads the events of the Chrome trace JSON that `torch.profiler` exports."""
 
 from collections import defaultdict
-from decimal import Decimal
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import msgspec
-import numpy as np
 
+from collector.formats.chrome.events import BAD_NUMBER, Args, Event, integer, nanoseconds
+from collector.formats.chrome.other_events import OtherEvents
 from collector.formats.chrome.pieces import TraceText
 from collector.formats.chrome.repairs import restore_backslashes
-from collector.formats.kineto.trace import DEVICE_ROLES, ROLES, Inputs, Role, Trace
+from collector.formats.kineto.header import Header, process_group
+from collector.formats.kineto.times import mend_times
+from collector.formats.kineto.trace import DEVICE_ROLES, LOST, ROLES, Inputs, Role, Trace
 from collector.model.errors import InputError
+from collector.model.ops import Kind
+from collector.model.worker_info import ProcessGroup
 
-_MAX_US = Decimal(2**62 // 1000)  # so that a start plus a duration fits 64 bits
-_LOST = -1
 _RUNTIME_CALL = Role.RUNTIME_CALL  # looked up once, not for each event
 _ABSENT = msgspec.Raw(b"[]")
+# An MTIA reports all its work in one category. The start of a name tells what is not a kernel.
+_MTIA_KINDS = {"dma_": Kind.COPY, "event_": Kind.RUNTIME}
 
 
-# Fields are `Any` where exporters disagree: a number may come as an integer, with a fraction, or in quotes.
-class _Args(msgspec.Struct, gc=False, frozen=True):
+class _Args(Args, gc=False, frozen=True):
     device: Any = None
     stream: Any = None
     correlation: Any = None
@@ -33,122 +36,166 @@ class _Args(msgspec.Struct, gc=False, frozen=True):
     allocated: Any = msgspec.field(name="Bytes", default=None)
     in_use: Any = msgspec.field(name="Total Allocated", default=None)
     memory_device: Any = msgspec.field(name="Device Id", default=None)
+    collective: Any = msgspec.field(name="Collective name", default=None)
+    group_name: Any = msgspec.field(name="Process Group Name", default=None)
+    group_description: Any = msgspec.field(name="Process Group Description", default=None)
+    group_ranks: Any = msgspec.field(name="Process Group Ranks", default=None)
 
 
 _NO_ARGS = _Args()
 
 
-class _Event(msgspec.Struct, gc=False):
-    ph: str | None = None
-    cat: str | None = None
-    name: str | None = None
-    pid: int | float | str | None = None
-    tid: int | float | str | None = None
-    ts: Any = None
-    dur: Any = None
+class KinetoEvent(Event, gc=False):
     args: _Args | None = None
 
 
-class _Gpu(msgspec.Struct):
-    id: Any = None
-    name: str | None = None
+class _Begun(NamedTuple):
+    """An event whose end is still to come. It has a row in the trace if it is of one of Kineto's categories."""
 
-
-class _Job(msgspec.Struct):
-    rank: Any = None
-
-
-class _Header(msgspec.Struct, rename="camel"):
-    base_time_nanoseconds: Any = None
-    distributed_info: _Job | None = None
-    device_properties: list[_Gpu] | None = None
+    event: KinetoEvent
+    row: int | None
 
 
 def parse_trace(text: TextIO) -> tuple[Trace, int | None]:
-    """Return a trace's events, and its rank where it states one.
+    """Return the events of a trace that one process wrote, and its rank where it states one.
 
     Raises InputError with a message that continues a sentence whose subject is the file.
     """
-    source = TraceText(text, _Event, _Header)
-    reader = _EventReader()
+    source = TraceText(text, KinetoEvent, Header)
+    reader = EventReader()
     for events in source.events():
         for event in events:
-            try:
-                reader.read(event)
-            except (ValueError, TypeError, ArithmeticError, RecursionError):
-                raise InputError(
-                    f"has an event, {event.name!r:.80} (ts {event.ts!r:.40}, dur {event.dur!r:.40}), with a number "
-                    "that is missing, malformed or out of range; export the trace again"
-                ) from None
+            reader.read(event)
     header = source.header()
-    trace = reader.trace
-    try:
-        _shift(trace, _integer(header.base_time_nanoseconds))
-        trace.gpu_names = {_integer(gpu.id): gpu.name for gpu in header.device_properties or () if gpu.name}
-        rank = _integer(header.distributed_info and header.distributed_info.rank, -1)
-    except (ValueError, TypeError, ArithmeticError):
-        raise InputError("has a base time, rank or device id that is not a whole number in range") from None
-    return trace, rank if rank >= 0 else None
+    return reader.finish(header), header.rank()
 
 
-class _EventReader:
-    """Adds events to a trace, and remembers what many of them share."""
+class EventReader:
+    """Adds Kineto's events to `trace` and all others to `others`, and remembers what many of them share."""
 
     def __init__(self) -> None:
         self.trace = Trace()
+        self.others = OtherEvents()
+        self.groups: dict[str, ProcessGroup] = {}  # those that collectives name
         self._threads: dict[tuple[object, object], str] = {}
         self._first_pid: dict[str, str] = {}
         self._inputs: dict[tuple[bytes, bytes, bytes], Inputs] = {}
         self._frames: dict[str, str] = {}
-        self._open: defaultdict[str, list[int | None]] = defaultdict(list)  # rows of unended events, by thread
+        self._begun: defaultdict[tuple[object, object], list[_Begun]] = defaultdict(list)  # by process and thread
 
-    def read(self, event: _Event) -> None:
+    def read(self, event: KinetoEvent) -> None:
         phase = event.ph
-        if phase == "X":
-            if event.cat in ROLES:
-                self._add(event, _nanoseconds(event.dur))
-        elif phase == "i" or phase == "I":
-            if event.name == "[memory]" and event.args:
+        try:
+            if phase == "X" and event.cat in ROLES:
+                self._add(event, event.dur)
+            elif phase == "B":
+                self._begin(event)
+            elif phase == "E":
+                self._end(event)
+            elif event.name == "[memory]" and event.args and phase in ("i", "I"):
                 self._add_memory(event, event.args)
-        elif phase == "B":
-            self._open[self._thread(event)].append(len(self.trace) if event.cat in ROLES else None)
-            if event.cat in ROLES:
-                self._add(event, _LOST)
-        elif phase == "E":
-            rows = self._open[self._thread(event)]
-            if rows and (row := rows.pop()) is not None:
-                self.trace.duration_ns[row] = _nanoseconds(event.ts) - self.trace.start_ns[row]
+            else:
+                self.others.add(event)
+        except BAD_NUMBER:
+            raise InputError(
+                f"has an event, {event.name!r:.80} (ts {event.ts!r:.40}), with an id or a size that is malformed or "
+                "out of range; export the trace again"
+            ) from None
 
-    def _add(self, event: _Event, duration_ns: int) -> None:
-        category, name, args = event.cat or "", event.name or "(unnamed)", event.args or _NO_ARGS
-        start_ns = _nanoseconds(event.ts)
+    def finish(self, header: Header) -> Trace:
+        """The trace, once all events have been read."""
+        for unended in self._begun.values():
+            for begun in unended:
+                if begun.row is None:
+                    self.others.add_pair(begun.event, None)
+        self.trace.gpu_names = header.device_models()
+        mend_times(self.trace, header.base_ns())
+        return self.trace
+
+    def _begin(self, event: KinetoEvent) -> None:
+        row = None
+        if event.cat in ROLES:
+            row = len(self.trace)
+            self._add(event, LOST)
+        self._begun[event.pid, event.tid].append(_Begun(event, row))
+
+    def _end(self, event: KinetoEvent) -> None:
+        unended = self._begun[event.pid, event.tid]
+        if not unended:
+            return
+        begun = unended.pop()
+        if begun.row is None:
+            self.others.add_pair(begun.event, event)
+            return
+        try:
+            self.trace.duration_ns[begun.row] = nanoseconds(event.ts) - nanoseconds(begun.event.ts)
+        except BAD_NUMBER:
+            self.trace.duration_ns[begun.row] = LOST
+
+    def _add(self, event: KinetoEvent, duration_us: Any) -> None:
+        try:
+            start_ns, duration_ns = nanoseconds(event.ts), nanoseconds(duration_us)
+        except BAD_NUMBER:
+            start_ns = duration_ns = 0
         if start_ns == 0 and duration_ns == 0:
-            duration_ns = _LOST
+            duration_ns = LOST
+
+        category, name, args = event.cat or "", event.name or "(unnamed)", event.args or _NO_ARGS
+        if args.group_name is not None and str(args.group_name) not in self.groups:
+            group = process_group(args.group_name, args.group_description, args.group_ranks)
+            self.groups[group.name] = group
+
         role = ROLES[category]
         if role in DEVICE_ROLES:
-            stream = str(event.tid if args.stream is None else args.stream).removeprefix("stream ")
-            gpu = _integer(event.pid if args.device is None else args.device)
-            if gpu < 0:
-                raise ValueError(gpu)
-            correlation, nbytes = _integer(args.correlation), max(_integer(args.copied), 0)
-            self.trace.add(category, name, stream, start_ns, duration_ns, gpu, correlation, nbytes=nbytes)
+            self._add_device_op(event, start_ns, duration_ns)
             return
         thread = self._thread(event)
         if category == "python_function":
             frame = self._frames.get(name) or self._frames.setdefault(name, restore_backslashes(name))
             self.trace.add(category, frame, thread, start_ns, duration_ns)
         elif role is _RUNTIME_CALL:
-            self.trace.add(category, name, thread, start_ns, duration_ns, 0, _integer(args.correlation))
+            self.trace.add(category, name, thread, start_ns, duration_ns, correlation=integer(args.correlation))
         else:
-            sequence, backward = _integer(args.sequence, -1), _integer(args.forward_thread) > 0
-            self.trace.add(category, name, thread, start_ns, duration_ns, 0, 0, sequence, backward, self._shared(args))
+            self.trace.add(
+                category,
+                name,
+                thread,
+                start_ns,
+                duration_ns,
+                sequence=integer(args.sequence, -1),
+                backward=integer(args.forward_thread) > 0,
+                inputs=self._shared(args),
+            )
 
-    def _add_memory(self, event: _Event, args: _Args) -> None:
-        gpu = _integer(args.memory_device, -1)
-        allocated, in_use = _integer(args.allocated), _integer(args.in_use, -1)
-        self.trace.add_memory(self._thread(event), _nanoseconds(event.ts), allocated, in_use, gpu if gpu >= 0 else None)
+    def _add_device_op(self, event: KinetoEvent, start_ns: int, duration_ns: int) -> None:
+        category, name, args = event.cat or "", event.name or "(unnamed)", event.args or _NO_ARGS
+        stream = str(event.tid if args.stream is None else args.stream).removeprefix("stream ")
+        device = integer(event.pid if args.device is None else args.device)
+        if device < 0:
+            raise ValueError(device)
 
-    def _thread(self, event: _Event) -> str:
+        row = len(self.trace)
+        if category == "mtia_ccp_events":
+            self.trace.device_types[device] = "mtia"
+            for prefix, kind in _MTIA_KINDS.items():
+                if name.startswith(prefix):
+                    self.trace.stated_kinds[row] = kind
+        if args.collective and ROLES[category] is Role.KERNEL:
+            self.trace.stated_kinds[row] = Kind.COLLECTIVE
+
+        correlation, nbytes = integer(args.correlation), max(integer(args.copied), 0)
+        self.trace.add(category, name, stream, start_ns, duration_ns, device, correlation, nbytes=nbytes)
+
+    def _add_memory(self, event: KinetoEvent, args: _Args) -> None:
+        try:
+            time_ns = nanoseconds(event.ts)
+        except BAD_NUMBER:
+            return
+        gpu = integer(args.memory_device, -1)
+        allocated, in_use = integer(args.allocated), integer(args.in_use, -1)
+        self.trace.add_memory(self._thread(event), time_ns, allocated, in_use, gpu if gpu >= 0 else None)
+
+    def _thread(self, event: KinetoEvent) -> str:
         """A thread's name is its id, after its process's id if another process has used the same."""
         thread = self._threads.get((event.pid, event.tid))
         if thread is None:
@@ -167,31 +214,3 @@ class _EventReader:
             parts = (msgspec.json.decode(part) for part in key)
             inputs = self._inputs[key] = Inputs(*(part if isinstance(part, list) else () for part in parts))
         return inputs
-
-
-def _nanoseconds(microseconds: Any) -> int:
-    if type(microseconds) is int:
-        nanoseconds = microseconds * 1000
-    elif type(microseconds) is not str:
-        raise TypeError(microseconds)
-    elif microseconds[-4:-3] == "." and microseconds[-3:].isdigit():
-        nanoseconds = int(microseconds.replace(".", "", 1))
-    else:
-        # Clamped first, since an exponent can make a short text a huge number.
-        nanoseconds = round(max(-2 * _MAX_US, min(Decimal(microseconds), 2 * _MAX_US)) * 1000)
-    if not -(2**62) < nanoseconds < 2**62:
-        raise OverflowError(microseconds)
-    return nanoseconds
-
-
-def _integer(value: Any, absent: int = 0) -> int:
-    if type(value) is int:
-        return value
-    return absent if value is None else int(str(value).removesuffix(".0"))
-
-
-def _shift(trace: Trace, base_ns: int) -> None:
-    starts = np.frombuffer(trace.start_ns, np.int64)
-    if base_ns < 0 or base_ns + int(starts.max(initial=0)) >= 2**62:
-        raise OverflowError(base_ns)
-    starts += base_ns

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from collector.model.ops import Kind
+
 
 class Role(IntEnum):
     """What an event is to us. Host ops come first, then device ops, then what is not an op."""
@@ -30,6 +32,15 @@ ROLES = {
     "cuda_runtime": Role.RUNTIME_CALL,
     "cuda_driver": Role.RUNTIME_CALL,
     "Runtime": Role.RUNTIME_CALL,
+    "xpu_runtime": Role.RUNTIME_CALL,
+    "xpu_driver": Role.RUNTIME_CALL,
+    "mtia_runtime": Role.RUNTIME_CALL,
+    "glow_runtime": Role.RUNTIME_CALL,
+    "hpu_op": Role.RUNTIME_CALL,
+    "privateuse1_runtime": Role.RUNTIME_CALL,
+    "privateuse1_driver": Role.RUNTIME_CALL,
+    "collective_comm": Role.OPERATOR,  # a call of the communication library, on the host
+    "mtia_ccp_events": Role.KERNEL,
     "kernel": Role.KERNEL,
     "Kernel": Role.KERNEL,
     "gpu_memcpy": Role.TRANSFER,
@@ -42,6 +53,7 @@ DEVICE_ROLES = frozenset({Role.KERNEL, Role.TRANSFER})
 _CORRELATED = DEVICE_ROLES | {Role.RUNTIME_CALL}
 STEP_PREFIX = "ProfilerStep#"
 HOST = -1  # in place of a GPU's number
+LOST = -1  # in place of a duration
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -58,6 +70,9 @@ class Trace:
 
     def __init__(self) -> None:
         self.gpu_names: dict[int, str] = {}
+        self.device_types: dict[int, str] = {}  # of the devices that are not GPUs, such as "mtia"
+        self.stated_kinds: dict[int, Kind] = {}  # by row, of the device ops whose category or arguments tell the kind
+        self.warnings: list[str] = []
         self.names: dict[str, int] = {}
         self.threads: dict[str, int] = {}
         self.role = array("b")
@@ -73,6 +88,9 @@ class Trace:
 
     def __len__(self) -> int:
         return len(self.role)
+
+    def device_name(self, device: int) -> str:
+        return "cpu:0" if device == HOST else f"{self.device_types.get(device, 'gpu')}:{device}"
 
     def count_untimed(self) -> int:
         """How many events have lost their timing, and so count nowhere."""

@@ -33,7 +33,8 @@ def one_op(ts, dur, **header):
     "ts", ["1712000000000020.131", "1712000000000020.13", '"1712000000000020.001"', '"17"', "1.5e3", "1.5e+1", "7.0"]
 )
 def test_times_are_exact_in_every_spelling(ts):
-    assert one_op(ts, ts) == (int(Decimal(ts.strip('"')) * 1000),) * 2
+    dur = ts.replace("1712000000", "1712")  # that long, it would be 54 years
+    assert one_op(ts, dur) == tuple(int(Decimal(text.strip('"')) * 1000) for text in (ts, dur))
 
 
 def test_digits_that_a_float_added_are_rounded_away():
@@ -46,9 +47,23 @@ def test_base_time_is_added_even_when_it_follows_the_events(base):
 
 
 @pytest.mark.parametrize("dur", ["null", '"soon"', "1e999999", "1" + "0" * 30, "[1]", "true", '"NaN"', '"1,5"'])
-def test_a_time_that_is_no_number_is_refused(dur):
-    with pytest.raises(InputError, match=r"'mm'.*malformed or out of range"):
-        one_op("1", dur)
+@pytest.mark.parametrize("field", ["TS", "DUR"])
+def test_a_time_that_is_no_number_costs_only_its_event(dur, field):
+    text = trace_text([op("mm", "TS", "DUR"), op("add", 5, 2)]).replace(f'"{field}"', dur)
+    text = text.replace('"TS"', "1").replace('"DUR"', "1")
+    assert list(by_name(recording_of(text))) == ["add"]
+    assert parse_trace(io.StringIO(text))[0].count_untimed() == 1
+
+
+@settings(max_examples=60)
+@given(st.lists(awkward_names, min_size=1, max_size=4), st.sampled_from([1, 17, 90, 1 << 20]), st.booleans())
+def test_a_valid_trace_is_never_repaired(names, piece_chars, bare):
+    events = [op(name, 10 * index + 1, 5, extra=[{"a": 1}, {"b": 2}]) for index, name in enumerate(names)]
+    text = json.dumps(events) if bare else trace_text(events, other=[{"a": 1}, {"b": 2}])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pieces, "PIECE_CHARS", piece_chars)
+        patch.setattr(pieces, "repair_json", lambda text: pytest.fail(f"repaired {text!r}"))
+        assert [row["op"].name for row in rows(recording_of(text))] == names
 
 
 def test_quoted_ids_link_as_plain_ones_do():
