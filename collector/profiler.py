@@ -3,30 +3,30 @@
 import io
 import os
 import threading
-import time
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from collector.analysis.views.answer import view
 from collector.fold.fold import ProfileBuilder
-from collector.formats.chrome.timeline import timeline_chunks
 from collector.formats.tfprof.run_metadata import graph_ops, read_run_metadata
-from collector.formats.tfprof.snapshot import read_snapshot, write_snapshot
+from collector.formats.tfprof.snapshot import read_snapshot
 from collector.formats.tfprof.view_output import deliver, request_for
 from collector.formats.tfprof.view_result import Result
 from collector.model.errors import InputError
 from collector.model.profile import Profile
 from collector.model.recording import Recording
-from collector.model.selection import select, selects_steps
 from collector.model.tfprof.options import Options, step_selector
 from collector.model.tiers import Tier
 from collector.proto.v1.graph_pb2 import GraphDef
-from collector.proto.v1.query_pb2 import Selector
+from collector.proto.v1.query_pb2 import ExportProfileRequest, Selector
+from collector.proto.v1.reports_pb2 import ExportTimelineRequest
 from collector.proto.v1.step_stats_pb2 import RunMetadata
 from collector.proto.v1.tfprof_pb2 import GraphNodeProto, MultiGraphNodeProto, OpLogProto
+from collector.queries.exports import EXPORTS
+from collector.queries.runner import Source, run_query
+from collector.queries.view import VIEW
 
 _Message = TypeVar("_Message", bound=Message)
 
@@ -42,13 +42,11 @@ class Profiler:
         """`graph` is a `GraphDef` or a `tf.Graph`, and `op_log` an `OpLogProto`."""
         if hasattr(graph, "as_graph_def"):
             graph = graph.as_graph_def(add_shapes=True)
-        self._lock = threading.Lock()
-        self._builder = ProfileBuilder()
+        self._steps = _Steps()
         self._worker = "local"
-        ops = graph_ops(
-            None if graph is None else _parsed(graph, GraphDef), None if op_log is None else _parsed(op_log, OpLogProto)
-        )
-        self._builder.add(Recording(self._worker, ops))
+        graph_def = None if graph is None else _parsed(graph, GraphDef)
+        op_log_proto = None if op_log is None else _parsed(op_log, OpLogProto)
+        self._steps.add(Recording(self._worker, graph_ops(graph_def, op_log_proto)))
 
     @classmethod
     def from_snapshot(cls, snapshot: bytes | str | os.PathLike[str]) -> "Profiler":
@@ -57,7 +55,7 @@ class Profiler:
         data = snapshot if isinstance(snapshot, bytes) else Path(snapshot).read_bytes()
         recordings = read_snapshot(data, worker=profiler._worker)
         for stream, recording in enumerate(recordings, 1):
-            profiler._builder.add(recording, stream)
+            profiler._steps.add(recording, stream)
         if len(recordings) == 1:  # further steps continue that worker's, and do not run beside them
             profiler._worker = recordings[0].worker
         return profiler
@@ -65,8 +63,7 @@ class Profiler:
     def add_step(self, step: int, run_meta: Any, *, worker: str | None = None) -> None:
         """Adds a `RunMetadata`. Calls with one step number group together."""
         recording = read_run_metadata(_parsed(run_meta, RunMetadata), worker=worker or self._worker, step=step)
-        with self._lock:
-            self._builder.add(recording)
+        self._steps.add(recording)
 
     def profile_operations(
         self, options: Options | None = None, *, selector: Selector | None = None
@@ -89,24 +86,33 @@ class Profiler:
     def serialize_to_string(self) -> bytes:
         """A `ProfileProto` of all steps, which tfprof and `from_snapshot` open."""
         out = io.BytesIO()
-        write_snapshot(self._profile(Selector(), events=True), out)
+        run_query(self._steps, EXPORTS["profile"].into(out), ExportProfileRequest())
         return out.getvalue()
 
     def _view(self, name: str, options: Options | None, selector: Selector | None, root: Result) -> Result:
         request = request_for(name, options, selector)
-        one_step = step_selector(request)
 
         def write_events(op_ids: Collection[int], out: BinaryIO) -> None:
-            out.writelines(timeline_chunks(self._profile(one_step or request.selector, events=True), op_ids=op_ids))
+            export = ExportTimelineRequest(selector=step_selector(request) or request.selector, op_ids=op_ids)
+            run_query(self._steps, EXPORTS["timeline"].into(out), export)
 
-        answer = view(self._profile(request.selector), request, None if one_step is None else self._profile(one_step))
-        return deliver(request, answer, root, write_events)
+        return deliver(request, run_query(self._steps, VIEW, request), root, write_events)
 
-    def _profile(self, selector: Selector, *, events: bool = False) -> Profile:
-        detailed = events or selects_steps(selector)
+
+class _Steps(Source):
+    """What a `Profiler` has collected, as the runner's source. There is one run, which has no name."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._builder = ProfileBuilder()
+
+    def add(self, recording: Recording, stream: int = 0) -> None:
         with self._lock:
-            profile = self._builder.profile(Tier.ALL if detailed else Tier.CORES)
-        return select(profile, selector, time.time_ns())
+            self._builder.add(recording, stream)
+
+    def load(self, run: str, selector: Selector, tiers: Tier) -> Profile:
+        with self._lock:
+            return self._builder.profile(tiers)
 
 
 def _parsed(given: Any, kind: type[_Message]) -> _Message:

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import collector
-from collector.cli.main import _MODULES
+from collector.cli.main import COMMANDS
 from collector.fold.counters import SERIES_PER_RUN, SERIES_PER_TYPE, SERIES_PER_WORKER
 from tests.daemons import ROOT, environment, wait_until
 from tests.proto.baseline import descriptors
@@ -37,7 +37,7 @@ def test_api_lists_every_python_name():
 
 
 def test_api_lists_every_command():
-    assert {name for row in rows(section("Commands")) for name in code(row[0])} == set(_MODULES)
+    assert {name for row in rows(section("Commands")) for name in code(row[0])} == set(COMMANDS)
 
 
 def test_api_lists_every_call():

@@ -11,7 +11,7 @@ from collector.model.errors import InputError
 from collector.model.ops import Op
 from collector.model.profile import Profile
 from collector.model.selection import ALL, selects_steps
-from collector.model.units import duration
+from collector.model.units import duration, percent_change
 from collector.proto.v1.diagnosis_pb2 import DiffRequest, DiffResponse, DiffRow
 from collector.proto.v1.query_pb2 import Coverage, Selector
 
@@ -114,5 +114,5 @@ def _row(name: str, before: Cost | None, after: Cost | None) -> DiffRow:
 
 
 def _went(row: DiffRow) -> str:
-    change = f" ({round(row.change_pct, 1) + 0:+.1f}%)" if row.HasField("change_pct") else ""
+    change = f" ({percent_change(row.change_pct)})" if row.HasField("change_pct") else ""
     return f"went from {duration(row.before_ns)} to {duration(row.after_ns)}{change}"

@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from collector.cli import options
-from collector.cli.output import age, note
+from collector.cli.output import note
 from collector.cli.source import connect
 from collector.model.profile import LIVE_NS
+from collector.present.figures import ago
 
 app = typer.Typer()
 
@@ -24,7 +25,7 @@ def capture(
         chosen = client.capture(run, steps)
         for summary in client.list_runs().runs:
             if summary.name == run and time.time_ns() - summary.last_seen_ns > LIVE_NS:
-                note(f"warning: the run last sent data {age(summary.last_seen_ns)}; is its job still running?")
+                note(f"warning: the run last sent data {ago(summary.last_seen_ns)}; is its job still running?")
     selection = f"{chosen.first}:{chosen.last}"
     print(selection)
     note(f"once the job has passed step {chosen.last}: opcollector top {run} --steps {selection}")

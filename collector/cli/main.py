@@ -4,9 +4,17 @@ import gc
 import io
 import os
 import sys
+from collections.abc import Sequence
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-# Only the module of the command that runs is imported, so that start-up stays quick. The order is that of --help.
+from collector.queries.catalog import QUESTIONS, find_query
+
+if TYPE_CHECKING:
+    import typer
+
+# The module of each command that has one. The command of any other question is made from the question's definition.
+# Only the module of the command that runs is imported, so that start-up stays quick.
 _MODULES = {
     "serve": "serve",
     "demo": "demo",
@@ -15,19 +23,18 @@ _MODULES = {
     "runs": "runs",
     "settings": "runs",
     "delete": "runs",
-    "top": "top",
     "view": "views",
     "report": "report",
-    "stragglers": "diagnosis",
-    "regressions": "diagnosis",
-    "diff": "diagnosis",
-    "breakdown": "diagnosis",
+    "diff": "diff",
     "capture": "capture",
     "export": "export",
     "snapshot": "snapshot",
     "backup": "backup",
     "restore": "backup",
 }
+
+# In the order of --help.
+COMMANDS = tuple(dict.fromkeys(("serve", "demo", "exec", "send", "runs", *QUESTIONS, *_MODULES)))
 
 
 def main() -> None:
@@ -57,8 +64,7 @@ def _run(command: str) -> None:
 
     if command != "exec":  # whose job inherits the environment
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    for module in [_MODULES[command]] if command in _MODULES else dict.fromkeys(_MODULES.values()):
-        app.add_typer(import_module(f"collector.cli.{module}").app)
+    _add_commands(app, [command] if command in COMMANDS else COMMANDS)
     try:
         app(prog_name="opcollector")
     except ExplainedError as error:
@@ -67,3 +73,16 @@ def _run(command: str) -> None:
         fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except UnicodeEncodeError as error:  # a path may hold any bytes, but a name in a message may not
         fail(f"{error.object[:140]!r} is not valid UTF-8, which names must be; check the terminal's encoding")
+
+
+def _add_commands(app: "typer.Typer", names: Sequence[str]) -> None:
+    added_modules = set()
+    for name in names:
+        module = _MODULES.get(name)
+        if module is None:
+            from collector.cli.question import command_of
+
+            app.add_typer(command_of(name, find_query(name)))
+        elif module not in added_modules:
+            app.add_typer(import_module(f"collector.cli.{module}").app)
+            added_modules.add(module)

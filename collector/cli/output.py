@@ -1,102 +1,42 @@
 """Printing. Data goes to stdout; notes, progress and errors go to stderr. Users' text stays text in every format."""
 
-import csv
-import json
 import os
 import shutil
 import sys
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
-
-from google.protobuf.message import Message
-from rich.cells import cell_len, set_cell_size
+from typing import BinaryIO, NoReturn
 
 from collector.cli.options import Format
 from collector.model.errors import InputError
 from collector.model.units import safe
+from collector.present.figures import covered_steps
+from collector.present.rows import Row, write_csv, write_json
+from collector.present.table import Column, table_lines
 from collector.proto.v1.query_pb2 import Coverage
 
-_GAP = "  "
-_NARROWEST_TEXT = 12
 
-
-@dataclass(frozen=True, slots=True)
-class Column:
-    """A column of a table. One with `show` holds figures: they stand to the right, and are never shortened."""
-
-    key: str
-    heading: str
-    show: Callable[[Any], str] | None = None
-
-
-def fields(message: Message) -> dict[str, Any]:
-    """A flat message as a row. Unlike proto JSON, this keeps zeros, and 64-bit numbers as numbers."""
-    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
-
-
-def print_rows(
-    rows: Sequence[Mapping[str, Any]], columns: Sequence[Column], output: Format, keys: Iterable[str] = ()
-) -> None:
+def print_rows(rows: Sequence[Row], columns: Sequence[Column], output: Format, keys: Iterable[str] = ()) -> None:
     """A table shows `columns`; JSON and CSV have every key of the rows. `keys` are those, for a CSV with no rows."""
     if output is Format.json:
-        print(json.dumps(rows, indent=2))
+        write_json(rows, sys.stdout)
     elif output is Format.csv:
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        keys = list(rows[0] if rows else keys)
-        writer.writerow(keys)
-        writer.writerows([csv_cell(row[key]) for key in keys] for row in rows)
+        write_csv(rows, sys.stdout, keys)
     elif rows:
-        print("\n".join(_table(rows, columns)))
+        print("\n".join(table_lines(rows, columns, terminal_width())))
 
 
-def csv_cell(value: object) -> object:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
-    if not isinstance(value, str):
-        return value
-    return "'" + safe(value) if value.lstrip().startswith(("=", "+", "-", "@")) else safe(value)
+def print_sentences(sentences: Sequence[str], *, gap: bool) -> None:
+    """With `gap`, an empty line parts them from the table that follows."""
+    for sentence in sentences:
+        print(safe(sentence))
+    if sentences and gap:
+        print()
 
 
 def terminal_width() -> int:
     return shutil.get_terminal_size((120, 24)).columns
-
-
-def shorten(text: str, width: int) -> str:
-    """Cuts out the middle, since long names differ at both ends."""
-    if cell_len(text) <= width:
-        return text
-    tail = (width - 1) // 3
-    return set_cell_size(text, width - 1 - tail) + "…" + set_cell_size(text[::-1], tail)[::-1]
-
-
-def number(value: int) -> str:
-    return f"{value:,}"
-
-
-def percent(share: float) -> str:
-    return f"{share:.1%}"
-
-
-def moment(time_ns: int) -> str:
-    return datetime.fromtimestamp(time_ns / 1e9).strftime("%Y-%m-%d %H:%M:%S")
-
-
-def age(time_ns: int) -> str:
-    if not time_ns:
-        return "never"
-    seconds = max(time.time_ns() - time_ns, 0) // 10**9
-    unit, length = next((one for one in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= 2 * one[1]), ("s", 1))
-    return f"{seconds // length} {unit} ago"
-
-
-def covered_steps(coverage: Coverage) -> str:
-    first, last, profiled = coverage.first_step, coverage.last_step, coverage.profiled_steps
-    steps = f"step {first}" if first == last else f"{coverage.steps:,} steps, {first} to {last}"
-    return f"{steps}; ops are from the {profiled:,} profiled" if 0 < profiled < coverage.steps else steps
 
 
 def print_coverage(coverage: Coverage) -> None:
@@ -149,20 +89,3 @@ def output_file(path: Path) -> Iterator[BinaryIO]:
         raise  # the reader has seen enough, and typer ends the command in silence
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _table(rows: Sequence[Mapping[str, Any]], columns: Sequence[Column]) -> Iterator[str]:
-    lines = [[column.heading for column in columns]]
-    lines += [[safe((column.show or str)(row[column.key])) for column in columns] for row in rows]
-    widths = [max(map(cell_len, cells)) for cells in zip(*lines, strict=True)]
-    texts = [place for place, column in enumerate(columns) if column.show is None]
-    room = terminal_width() - len(_GAP) * (len(columns) - 1) - sum(widths) + sum(widths[place] for place in texts)
-    for done, place in enumerate(sorted(texts, key=widths.__getitem__)):  # narrow ones leave their room to wide ones
-        widths[place] = min(widths[place], max(room // (len(texts) - done), _NARROWEST_TEXT))
-        room -= widths[place]
-    for cells in lines:
-        padded = (
-            " " * (width - cell_len(cell)) + cell if column.show else set_cell_size(shorten(cell, width), width)
-            for cell, width, column in zip(cells, widths, columns, strict=True)
-        )
-        yield _GAP.join(padded).rstrip()

@@ -6,11 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from collector.analysis.reports.accelerators import ACCELERATORS
+from collector.analysis.reports.report import format_section
 from collector.cli import options
 from collector.cli.output import note, print_coverage, print_rows, terminal_width
-from collector.cli.source import Source
+from collector.cli.source import Source, with_source
 from collector.model.units import safe
 from collector.proto.v1.reports_pb2 import GetReportRequest, Rates, ReportRow, ReportSection
+from collector.queries.report import REPORT
 
 app = typer.Typer()
 
@@ -29,8 +31,9 @@ def _rate_flag(metavar: str, text: str) -> Any:
 
 
 @app.command()
+@with_source
 def report(
-    run: options.Run = None,
+    source: Source,
     accelerator: Annotated[str, _rate_flag("NAME", ", ".join(entry.name for entry in ACCELERATORS))] = "",
     clock_ghz: Annotated[float | None, _rate_flag("RATE", "The clock, to turn time into cycles.")] = None,
     peak_tflops: Annotated[float | None, _rate_flag("RATE", "One core's peak, in 10^12 flops a second.")] = None,
@@ -38,28 +41,15 @@ def report(
     limit: Annotated[
         int | None, typer.Option(min=0, metavar="N", help=f"Ops per section; 0 for all. A table has {_TEXT_LIMIT}.")
     ] = None,
-    paths: options.From = None,
-    file_type: options.FileType = None,
-    workers: options.Workers = None,
-    devices: options.Devices = None,
-    steps: options.Steps = None,
-    since: options.Since = None,
     output: options.OutputFormat = options.Format.table,
-    server: options.Server = None,
 ) -> None:
     """Show each op's cycles, rates and distance from the roofline, as XLA's human-readable profile does."""
-    from collector.analysis.reports.report import report as answer
-
-    source = Source(run, paths, server, options.selector(workers, devices, steps, since), file_type)
     rates = Rates(
         clock_ghz=clock_ghz,
         peak_flops_per_second=peak_tflops and peak_tflops * 1e12,
         peak_bytes_per_second=peak_gbps and peak_gbps * 1e9,
     )
-    response = source.ask(
-        lambda profile: answer(profile, GetReportRequest(rates=rates, accelerator=accelerator)),
-        lambda client, name: client.report(name, rates=rates, accelerator=accelerator, selector=source.selector),
-    )
+    response = source.ask(REPORT, source.request(GetReportRequest, rates=rates, accelerator=accelerator))
     if output is options.Format.table:
         texts = [_text(section, _TEXT_LIMIT if limit is None else limit) for section in response.sections]
         print("\n\n".join(texts), end="")
@@ -72,8 +62,6 @@ def report(
 
 
 def _text(section: ReportSection, limit: int) -> str:
-    from collector.analysis.reports.report import format_section
-
     section.name = safe(section.name)
     for row in section.rows:
         row.scope, row.name, row.type = safe(row.scope), safe(row.name), safe(row.type)

@@ -5,15 +5,26 @@ from typing import Annotated
 import typer
 
 from collector.cli import options
-from collector.cli.output import Column, age, fields, note, number, print_rows
-from collector.cli.source import Source, connect
+from collector.cli.output import note, print_rows
+from collector.cli.source import connect, read_files
 from collector.model.units import safe
+from collector.present.figures import ago, number
+from collector.present.rows import Row, row_of
+from collector.present.table import Column
 from collector.proto.v1.query_pb2 import ListRunsResponse, RunSummary
 
 app = typer.Typer()
 
-_COUNTS = ("workers", "steps", "events")
-_TROUBLES = ("failed_steps", "incomplete_steps", "dropped_steps")
+_RUN_COLUMNS = (
+    Column("name", "RUN"),
+    Column("workers", "WORKERS", number),
+    Column("steps", "STEPS", number),
+    Column("events", "EVENTS", number),
+    Column("failed_steps", "FAILED", number, optional=True),
+    Column("incomplete_steps", "INCOMPLETE", number, optional=True),
+    Column("dropped_steps", "DROPPED", number, optional=True),
+    Column("last_seen_ns", "LAST SEEN", ago),
+)
 
 
 @app.command()
@@ -27,18 +38,12 @@ def runs(
     if paths:
         from collector.analysis.runs import summarize
 
-        profile = Source(None, paths, file_type=file_type).profile()
+        profile = read_files(paths, file_type)
         response = ListRunsResponse(runs=[summarize(safe(paths[0].resolve().name), profile)])
     else:
         with connect(server) as client:
             response = client.list_runs()
-    troubles = [key for key in _TROUBLES if any(getattr(run, key) for run in response.runs)]  # names need the room
-    columns = [
-        Column("name", "RUN"),
-        *(Column(key, key.removesuffix("_steps").upper(), number) for key in (*_COUNTS, *troubles)),
-        Column("last_seen_ns", "LAST SEEN", age),
-    ]
-    print_rows([fields(run) for run in response.runs], columns, output, fields(RunSummary()))
+    print_rows([row_of(run) for run in response.runs], _RUN_COLUMNS, output, row_of(RunSummary()))
     for run in response.runs:
         if run.last_failure:
             note(f"{run.name}: the last failure was on {run.last_failure}")
@@ -46,6 +51,11 @@ def runs(
         note(f"note: {text}")
     if not response.runs:
         note("no runs yet; try `opcollector send TRACE --run NAME` or `opcollector exec --run NAME -- python train.py`")
+
+
+def _sampling_rate(row: Row) -> str:
+    rate = row["sampling_rate"]
+    return "not set yet" if rate is None else f"{rate * 100:.3g}%"
 
 
 def _share(text: str) -> float:
@@ -84,7 +94,7 @@ def settings(
         Column("collect_rpcs", "COLLECT RPCS", lambda on: "on" if on else "off"),
         Column("overhead_budget", "OVERHEAD BUDGET", lambda share: f"{share * 100:g}%"),
         Column("profile_every", "PROFILE EVERY", lambda steps: str(steps or "by budget")),
-        Column("sampling_rate", "SAMPLING RATE", lambda rate: "not set yet" if rate is None else f"{rate * 100:.3g}%"),
+        Column("sampling_rate", "SAMPLING RATE", str, value=_sampling_rate),
     ]
     print_rows([row], columns, output)
 

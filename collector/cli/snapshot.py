@@ -6,9 +6,12 @@ from typing import Annotated
 import typer
 
 from collector.cli import options
-from collector.cli.output import Column, fields, moment, note, output_file, print_coverage, print_rows, progress
+from collector.cli.output import note, output_file, print_coverage, print_rows, progress
 from collector.cli.source import connect
 from collector.model.units import size
+from collector.present.figures import moment
+from collector.present.rows import row_of
+from collector.present.table import Column
 from collector.proto.v1.query_pb2 import Snapshot
 
 app = typer.Typer(
@@ -60,4 +63,4 @@ def _print(snapshots: Iterable[Snapshot], output: options.Format) -> None:
         Column("profile_bytes", "PROFILE", size),
         Column("op_metrics_bytes", "OP METRICS", size),
     ]
-    print_rows([fields(snapshot) for snapshot in snapshots], columns, output, fields(Snapshot()))
+    print_rows([row_of(snapshot) for snapshot in snapshots], columns, output, row_of(Snapshot()))

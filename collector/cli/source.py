@@ -1,22 +1,25 @@
-"""Where a command's data comes from: a run on a daemon, or files."""
+"""Where a command's data comes from, a run on a daemon or files, and the parameters that say so."""
 
+import functools
+import inspect
 import os
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import typer
 
+from collector.cli import options
 from collector.cli.output import note, progress
-from collector.proto.v1.query_pb2 import Selector
+from collector.proto.v1.query_pb2 import Coverage, Selector
+from collector.queries.query import Query, Request, Response
 
 if TYPE_CHECKING:
     from collector.client.query import QueryClient
     from collector.model.profile import Profile
-
-T = TypeVar("T")
+    from collector.queries.exports import Export
+    from collector.queries.runner import InMemory
 
 
 def connect(server: str | None) -> "QueryClient":
@@ -25,8 +28,17 @@ def connect(server: str | None) -> "QueryClient":
     return QueryClient(server)
 
 
+def read_files(paths: Sequence[Path], file_type: str | None) -> "Profile":
+    from collector.formats.files import read_profile
+
+    with progress("reading") as show:
+        return read_profile(paths, file_type=file_type, note=note, progress=show)
+
+
 @dataclass(frozen=True)
 class Source:
+    """A run or files, and a selector. Files are read once, at the first question."""
+
     run: str | None
     paths: Sequence[Path] | None
     server: str | None = None
@@ -36,23 +48,75 @@ class Source:
     def __post_init__(self) -> None:
         if self.run and self.paths and os.path.exists(self.run):
             raise typer.BadParameter(f"--from takes one path; repeat it before {self.run!r}, or give the folder")
-        if (self.run is None) == (not self.paths):
+        if (self.run is not None) == bool(self.paths):
             raise typer.BadParameter("name a RUN, or give --from PATH, but not both")
         if self.run and os.sep in self.run and os.path.exists(self.run):
             raise typer.BadParameter(f"{self.run!r} is a path, not a run; put --from before it")
 
-    def ask(self, of_files: Callable[["Profile"], T], of_daemon: Callable[["QueryClient", str], T]) -> T:
-        """Calls whichever applies. `of_files` gets the selected profile; `of_daemon` passes `selector` on itself."""
-        if self.run is None:
-            return of_files(self.profile())
-        with connect(self.server) as client:
-            return of_daemon(client, self.run)
+    def request(self, kind: Callable[..., Request], **fields: Any) -> Request:
+        """A request with this run and selector."""
+        return kind(**{"run": self.run or "", "selector": self.selector, **fields})
 
-    def profile(self) -> "Profile":
-        """The selected part of the files."""
-        from collector.formats.files import read_profile
-        from collector.model.selection import select
+    def ask(self, query: Query[Request, Response], request: Request) -> Response:
+        if self.paths:
+            from collector.queries.runner import run_query
 
-        with progress("reading") as show:
-            profile = read_profile(self.paths or (), file_type=self.file_type, note=note, progress=show)
-        return select(profile, self.selector, time.time_ns())
+            return run_query(self.files, query, request)
+        from collector.cli.remote import Remote
+
+        with Remote(self.server) as daemon:
+            return daemon.ask(query, request)
+
+    def export(self, export: "Export[Request]", request: Request, out: BinaryIO) -> Coverage:
+        if self.paths:
+            return self.ask(export.into(out), request)
+        from collector.cli.remote import Remote
+
+        with Remote(self.server) as daemon:
+            return daemon.export(request, out)
+
+    def read(self) -> None:
+        """Reads the files now, if there are any."""
+        if self.paths:
+            _ = self.files
+
+    @functools.cached_property
+    def files(self) -> "InMemory":
+        from collector.queries.runner import InMemory
+
+        return InMemory({"": read_files(self.paths or (), self.file_type)})
+
+
+def _source_of(
+    *,
+    run: options.Run = None,
+    paths: options.From = None,
+    file_type: options.FileType = None,
+    workers: options.Workers = None,
+    devices: options.Devices = None,
+    steps: options.Steps = None,
+    since: options.Since = None,
+    server: options.Server = None,
+) -> Source:
+    return Source(run, paths, server, options.selector(workers, devices, steps, since), file_type)
+
+
+def with_source(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer RUN, --from, --type, the selectors and --server in place of the command's parameter `source`."""
+    shared = inspect.signature(_source_of).parameters
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        source = _source_of(**{name: arguments.pop(name) for name in shared})
+        command(source=source, **arguments)
+
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "source"]
+    set_parameters(wrapper, [*own, *shared.values()])
+    return wrapper
+
+
+def set_parameters(function: Any, parameters: Sequence[inspect.Parameter]) -> None:
+    """Typer makes a command's arguments and flags of these."""
+    by_keyword = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    function.__signature__ = inspect.Signature(by_keyword)
+    function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -2,24 +2,26 @@
 
 import dataclasses
 import sys
-import time
 from collections.abc import Collection, Iterator
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 import typer
 
 from collector.cli import options
-from collector.cli.output import note, print_coverage, print_rows, shorten, terminal_width
-from collector.cli.source import Source, connect
+from collector.cli.output import note, print_coverage, print_rows, terminal_width
+from collector.cli.source import Source, with_source
 from collector.formats.tfprof.view_output import request_for, write_file
 from collector.formats.tfprof.view_result import depths, json_chunks, message_of
 from collector.formats.tfprof.view_table import TEXTS, occurrences, table_lines
 from collector.model.errors import InputError
 from collector.model.tfprof.options import COLUMNS, MEASURES, ORDERS, Options, step_selector
-from collector.proto.v1.query_pb2 import Selector
+from collector.present.table import shorten_to_cells
+from collector.proto.v1.reports_pb2 import ExportTimelineRequest
 from collector.proto.v1.views_pb2 import ViewRequest, ViewResponse
+from collector.queries.view import VIEW
 
 app = typer.Typer()
 
@@ -46,10 +48,11 @@ def _regexes(text: str) -> Any:
 
 
 @app.command()
+@with_source
 def view(
     context: typer.Context,
     kind: Annotated[View, typer.Argument(metavar="op|scope|graph|code", help="What to group ops by.")],
-    run: options.Run = None,
+    source: Source,
     options_file: Annotated[
         Path | None, typer.Option("--options", metavar="FILE", help="tfprof's options as JSON; flags win over it.")
     ] = None,
@@ -77,31 +80,24 @@ def view(
     ] = None,
     select: Annotated[list[str] | None, _flag(f"Columns, with commas between: {', '.join(COLUMNS)}.", "LIST")] = None,
     output: Annotated[str | None, _flag("file, timeline or pprof, followed by :outfile=PATH.", "KIND")] = None,
-    paths: options.From = None,
-    file_type: options.FileType = None,
-    workers: options.Workers = None,
-    devices: options.Devices = None,
-    steps: options.Steps = None,
-    since: options.Since = None,
     output_format: options.OutputFormat = options.Format.table,
-    server: options.Server = None,
 ) -> None:
     """Show ops by type, name scope, graph or line of Python, as TensorFlow's tfprof does. Figures are per step."""
-    source = Source(run, paths, server, options.selector(workers, devices, steps, since), file_type)
     flags = {field.name: context.params[field.name] for field in dataclasses.fields(Options)}
     flags["select"] = [column.strip() for columns in select or () for column in columns.split(",")]
     given = {name: value for name, value in flags.items() if value not in (None, (), [])}
     chosen = dataclasses.replace(_read_options(options_file), **given)
-    request = request_for(kind.value, chosen, source.selector, run or "")
+    request = request_for(kind.value, chosen, source.selector, source.run or "")
 
-    answer, written = _of_files(source, request) if run is None else _of_daemon(source, request)
+    answer = source.ask(VIEW, request)
+    written = write_file(request, answer, partial(_write_events, source, request))
 
     if output_format is options.Format.json:
         sys.stdout.writelines(json_chunks(answer))
     elif output_format is options.Format.csv:
         print_rows(list(_rows(answer, chosen)), [], output_format)
     elif not written:
-        lines = table_lines(answer, request.view, chosen, limit=limit, width=terminal_width(), shorten=shorten)
+        lines = table_lines(answer, request.view, chosen, limit=limit, width=terminal_width(), shorten=shorten_to_cells)
         print(*lines, sep="\n")
         if answer.coverage.steps:
             note("figures are per step, summed over workers and devices")
@@ -117,32 +113,11 @@ def _read_options(path: Path | None) -> Options:
         raise InputError(f"{path}: {error}") from None
 
 
-def _of_files(source: Source, request: ViewRequest) -> tuple[ViewResponse, str]:
-    from collector.analysis.views.answer import view as answer_view
-    from collector.formats.chrome.timeline import timeline_chunks
-    from collector.model.selection import select
+def _write_events(source: Source, request: ViewRequest, op_ids: Collection[int], out: BinaryIO) -> None:
+    from collector.queries.exports import EXPORTS
 
-    whole = dataclasses.replace(source, selector=Selector()).profile()
-    now_ns, one_step = time.time_ns(), step_selector(request)
-    profile = select(whole, request.selector, now_ns)
-    step = None if one_step is None else select(whole, one_step, now_ns)
-
-    def write_events(op_ids: Collection[int], out: BinaryIO) -> None:
-        out.writelines(timeline_chunks(step or profile, op_ids=op_ids))
-
-    answer = answer_view(profile, request, step)
-    return answer, write_file(request, answer, write_events)
-
-
-def _of_daemon(source: Source, request: ViewRequest) -> tuple[ViewResponse, str]:
-    with connect(source.server) as client:
-
-        def write_events(op_ids: Collection[int], out: BinaryIO) -> None:
-            selector = step_selector(request) or request.selector
-            client.export_timeline(request.run, out, selector=selector, op_ids=list(op_ids))
-
-        answer = client.view(request)
-        return answer, write_file(request, answer, write_events)
+    selector = step_selector(request) or request.selector
+    source.export(EXPORTS["timeline"], source.request(ExportTimelineRequest, selector=selector, op_ids=op_ids), out)
 
 
 def _rows(answer: ViewResponse, chosen: Options) -> Iterator[dict[str, object]]:

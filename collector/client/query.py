@@ -1,20 +1,29 @@
 """The typed client for questions and for changes to a run. Answers are the messages of the protos."""
 
+from collections.abc import Collection, Iterable
 from typing import BinaryIO, Literal
 
-from collector.client.backup_queries import BackupQueries
-from collector.client.diagnosis_queries import DiagnosisQueries
-from collector.client.reports_queries import ReportsQueries
-from collector.client.sampling_queries import SamplingQueries
-from collector.client.views_queries import ViewsQueries
-from collector.proto.v1 import admin_pb2, query_pb2
+from collector.client.transport.connection import Connection
+from collector.formats.tfprof.view_output import deliver, request_for
+from collector.formats.tfprof.view_result import Result
+from collector.model.tfprof.options import Options, step_selector
+from collector.proto.v1 import admin_pb2, diagnosis_pb2, query_pb2, reports_pb2
 from collector.proto.v1.admin_pb2_grpc import AdminStub
-from collector.proto.v1.ingest_pb2 import RunSettings
+from collector.proto.v1.backup_pb2 import BackupRequest
+from collector.proto.v1.backup_pb2_grpc import BackupsStub
+from collector.proto.v1.diagnosis_pb2_grpc import DiagnosisStub
+from collector.proto.v1.ingest_pb2 import RunSettings, StepRange
 from collector.proto.v1.query_pb2 import Coverage, Selector, TopRequest
 from collector.proto.v1.query_pb2_grpc import QueryStub
+from collector.proto.v1.reports_pb2_grpc import ReportsStub
+from collector.proto.v1.sampling_pb2 import CaptureRequest
+from collector.proto.v1.sampling_pb2_grpc import SamplingStub
+from collector.proto.v1.tfprof_pb2 import GraphNodeProto, MultiGraphNodeProto
+from collector.proto.v1.views_pb2 import ViewRequest, ViewResponse
+from collector.proto.v1.views_pb2_grpc import ViewsStub
 
 
-class QueryClient(BackupQueries, DiagnosisQueries, ReportsQueries, SamplingQueries, ViewsQueries):
+class QueryClient(Connection):
     """`QueryClient("host:7447")`, as a context manager. Every method raises CollectorError when its call fails."""
 
     def list_runs(self) -> query_pb2.ListRunsResponse:
@@ -30,6 +39,85 @@ class QueryClient(BackupQueries, DiagnosisQueries, ReportsQueries, SamplingQueri
     ) -> query_pb2.TopResponse:
         request = TopRequest(run=run, selector=selector, by=TopRequest.By.Value(f"BY_{by.upper()}"), limit=limit)
         return self._call(QueryStub(self._channel).Top, request)
+
+    def stragglers(self, run: str, *, selector: Selector | None = None) -> diagnosis_pb2.StragglersResponse:
+        request = diagnosis_pb2.StragglersRequest(run=run, selector=selector)
+        return self._call(DiagnosisStub(self._channel).Stragglers, request)
+
+    def regressions(self, run: str, *, selector: Selector | None = None) -> diagnosis_pb2.RegressionsResponse:
+        request = diagnosis_pb2.RegressionsRequest(run=run, selector=selector)
+        return self._call(DiagnosisStub(self._channel).Regressions, request)
+
+    def breakdown(self, run: str, *, selector: Selector | None = None) -> diagnosis_pb2.BreakdownResponse:
+        request = diagnosis_pb2.BreakdownRequest(run=run, selector=selector)
+        return self._call(DiagnosisStub(self._channel).Breakdown, request)
+
+    def diff(
+        self,
+        before: str | diagnosis_pb2.DiffSide,
+        after: str | diagnosis_pb2.DiffSide,
+        *,
+        by: Literal["type", "op", "scope"] = "type",
+        limit: int = 0,
+    ) -> diagnosis_pb2.DiffResponse:
+        """A side is a run's name, or a run with a selector."""
+        if isinstance(before, str):
+            before = diagnosis_pb2.DiffSide(run=before)
+        if isinstance(after, str):
+            after = diagnosis_pb2.DiffSide(run=after)
+        request = diagnosis_pb2.DiffRequest(
+            before=before, after=after, by=diagnosis_pb2.DiffRequest.By.Value(f"BY_{by.upper()}"), limit=limit
+        )
+        return self._call(DiagnosisStub(self._channel).Diff, request)
+
+    def profile_operations(
+        self, run: str, options: Options | None = None, *, selector: Selector | None = None
+    ) -> MultiGraphNodeProto:
+        """This and the next three are `Profiler`'s views: they write the options' output, and warn of any notes."""
+        return self._nested(request_for("op", options, selector, run), MultiGraphNodeProto())
+
+    def profile_name_scope(
+        self, run: str, options: Options | None = None, *, selector: Selector | None = None
+    ) -> GraphNodeProto:
+        return self._nested(request_for("scope", options, selector, run), GraphNodeProto())
+
+    def profile_graph(
+        self, run: str, options: Options | None = None, *, selector: Selector | None = None
+    ) -> GraphNodeProto:
+        return self._nested(request_for("graph", options, selector, run), GraphNodeProto())
+
+    def profile_code(
+        self, run: str, options: Options | None = None, *, selector: Selector | None = None
+    ) -> MultiGraphNodeProto:
+        return self._nested(request_for("code", options, selector, run), MultiGraphNodeProto())
+
+    def view(self, request: ViewRequest) -> ViewResponse:
+        """A view as it travels: flat, of any depth, and with what it covers. No output is written."""
+        return self._call(ViewsStub(self._channel).GetView, request)
+
+    def report(
+        self,
+        run: str,
+        *,
+        rates: reports_pb2.Rates | None = None,
+        accelerator: str = "",
+        selector: Selector | None = None,
+    ) -> reports_pb2.GetReportResponse:
+        """Each op's time beside its roofline. `rates` and `accelerator` override what the cores state."""
+        request = reports_pb2.GetReportRequest(run=run, selector=selector, rates=rates, accelerator=accelerator)
+        return self._call(ReportsStub(self._channel).GetReport, request)
+
+    def export_pprof(self, run: str, out: BinaryIO, *, selector: Selector | None = None) -> Coverage:
+        """Writes a gzipped pprof profile."""
+        request = reports_pb2.ExportPprofRequest(run=run, selector=selector)
+        return self._download(ReportsStub(self._channel).ExportPprof, request, out)
+
+    def export_timeline(
+        self, run: str, out: BinaryIO, *, selector: Selector | None = None, op_ids: Iterable[int] = ()
+    ) -> Coverage:
+        """Writes the retained steps as Chrome trace JSON."""
+        request = reports_pb2.ExportTimelineRequest(run=run, selector=selector, op_ids=op_ids)
+        return self._download(ReportsStub(self._channel).ExportTimeline, request, out)
 
     def op_metrics(self, run: str, *, selector: Selector | None = None) -> query_pb2.GetOpMetricsResponse:
         request = query_pb2.GetOpMetricsRequest(run=run, selector=selector)
@@ -69,3 +157,18 @@ class QueryClient(BackupQueries, DiagnosisQueries, ReportsQueries, SamplingQueri
 
     def delete_run(self, run: str) -> None:
         self._call(AdminStub(self._channel).DeleteRun, admin_pb2.DeleteRunRequest(run=run))
+
+    def capture(self, run: str, steps: int) -> StepRange:
+        """Has every worker profile some steps that are still to come, and returns their numbers."""
+        return self._call(SamplingStub(self._channel).Capture, CaptureRequest(run=run, steps=steps))
+
+    def backup(self, out: BinaryIO) -> None:
+        """Writes a ZIP file of all the daemon's data, for `opcollector restore`."""
+        self._download(BackupsStub(self._channel).Backup, BackupRequest(), out)
+
+    def _nested(self, request: ViewRequest, root: Result) -> Result:
+        def write_events(op_ids: Collection[int], out: BinaryIO) -> Coverage:
+            selector = step_selector(request) or request.selector
+            return self.export_timeline(request.run, out, selector=selector, op_ids=op_ids)
+
+        return deliver(request, self.view(request), root, write_events)

@@ -19,6 +19,12 @@ def count(number: float) -> str:
     return _scaled(number, _COUNTS, "")
 
 
+def percent_change(percent: float) -> str:
+    """With its sign. A fall that rounds to nothing is +0.0%, not -0.0%."""
+    rounded = round(percent, 1) or 0.0
+    return f"{rounded:+,.1f}%"
+
+
 def safe(text: str) -> str:
     """Spells out control characters, so that a name can neither break a line nor command a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -14,6 +14,7 @@ from collector.analysis.runs import summarize
 from collector.fold.fold import Fold
 from collector.fold.run_state import RunState
 from collector.model.profile import Profile
+from collector.model.tiers import Tier
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.batch_pb2 import Sequence as Numbered
 from collector.proto.v1.journal_pb2 import FoldLimits, Record
@@ -71,8 +72,8 @@ class Backend(Protocol):
         The records of one call are all of one worker, or all concern a whole run.
         """
 
-    async def load(self, run: str, selector: Selector, *, history: bool, events: bool, summed: bool = False) -> Profile:
-        """See `Follower.load`. With `summed`, totals may be added up and given to any one of their workers."""
+    async def load(self, run: str, selector: Selector, tiers: Tier) -> Profile:
+        """See `Follower.load`. A cluster gathers only the sums of the totals, unless the tiers ask for cores."""
 
     async def list_runs(self) -> ListRunsResponse: ...
 
@@ -118,8 +119,8 @@ class LocalBackend:
             with suppress(StorageError):  # the deletion stands, and its files go with the next write
                 await asyncio.wrap_future(self._follower.archive_changes())
 
-    async def load(self, run: str, selector: Selector, *, history: bool, events: bool, summed: bool = False) -> Profile:
-        return await self._follower.load(run, selector, history=history, events=events)
+    async def load(self, run: str, selector: Selector, tiers: Tier) -> Profile:
+        return await self._follower.load(run, selector, tiers)
 
     async def list_runs(self) -> ListRunsResponse:
         profiles = {name: run.profile() for name, run in sorted(self._follower.fold.settled().runs.items())}

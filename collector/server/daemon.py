@@ -21,6 +21,7 @@ from collector.model.errors import InputError
 from collector.server.access import Access
 from collector.server.backend import open_local
 from collector.server.background.retention import expire_runs
+from collector.server.background.sampling import keep_budgets
 from collector.server.background.snapshotter import Snapshotter
 from collector.server.background.tasks import Tasks
 from collector.server.background.watch import Watch
@@ -28,15 +29,7 @@ from collector.server.cluster import check_settings, join
 from collector.server.engine import Engine
 from collector.server.ingest import service as ingest_service
 from collector.server.process import return_freed_memory, tune_process
-from collector.server.rpc import (
-    admin_service,
-    backup_service,
-    diagnosis_service,
-    query_service,
-    reports_service,
-    sampling_service,
-    views_service,
-)
+from collector.server.rpc import services
 from collector.server.rpc.interceptor import Interceptor
 from collector.server.settings import Settings, split_address
 from collector.server.web.http import make_app
@@ -49,11 +42,6 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
-SERVICES = [
-    f"opcollector.v1.{name}"
-    for name in ("Ingest", "Query", "Admin", "Backups", "Diagnosis", "Sampling", "Reports", "Views")
-]
-
 _DRAIN_SECONDS = 1
 
 
@@ -62,7 +50,8 @@ async def serve(settings: Settings) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
-    loop.set_default_executor(ThreadPoolExecutor(settings.max_queries + 8))
+    # A query has a thread of its own, and its loading may take a second one.
+    loop.set_default_executor(ThreadPoolExecutor(2 * settings.max_queries + 8))
     tune_process()
     check_settings(settings)
     access, tasks = Access(settings, os.environ), Tasks()
@@ -88,7 +77,7 @@ async def serve(settings: Settings) -> None:
             for work in (
                 snapshotter.keep_taking(),
                 expire_runs(engine, snapshotter),
-                sampling_service.keep_budgets(engine),
+                keep_budgets(engine),
                 watch.run(),
                 return_freed_memory(),
             ):
@@ -151,27 +140,21 @@ async def _serving_grpc(
     }
     server = grpc.aio.server(interceptors=[Interceptor(access)], options=list(options.items()))
     ingest_service.add_to(server, engine)
-    query_service.add_to(server, engine, snapshotter)
-    admin_service.add_to(server, engine, snapshotter)
-    views_service.add_to(server, engine)
-    reports_service.add_to(server, engine)
-    sampling_service.add_to(server, engine)
-    diagnosis_service.add_to(server, engine)
-    backup_service.add_to(server, engine)
+    services.add_to(server, engine, snapshotter)
     if member:
         member.add_to(server, snapshotter)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection([*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    reflection.enable_server_reflection([*services.RIGHTS, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
     async def report_health() -> None:
         """As /readyz does. Queries are answered in any case."""
         status, was_ready = health_pb2.HealthCheckResponse, True
-        for service in SERVICES:
+        for service in services.RIGHTS:
             await checks.set(service, status.SERVING)
         while True:
             if (ready := not engine.unready_reason) != was_ready:
-                for service in ("", SERVICES[0]):
+                for service in ("", services.INGEST):
                     await checks.set(service, status.SERVING if ready else status.NOT_SERVING)
             was_ready = ready
             await asyncio.sleep(0.2)

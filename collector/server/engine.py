@@ -13,13 +13,16 @@ from prometheus_client import CollectorRegistry
 from collector.fold.run_state import RunState
 from collector.model.errors import NotFoundError
 from collector.model.profile import Profile
-from collector.model.selection import select, selects_steps, step_range
+from collector.model.selection import step_range
 from collector.model.tiers import Tier
 from collector.proto.v1.journal_pb2 import Record
-from collector.proto.v1.query_pb2 import Selector
+from collector.proto.v1.query_pb2 import ListRunsResponse, Selector
+from collector.queries.query import Query, Request, Response, Selection
+from collector.queries.runner import run_query
 from collector.server.backend import Backend
 from collector.server.errors import BusyError
 from collector.server.settings import Settings
+from collector.server.source import BackendSource
 from collector.wire.validation import check_run_name
 
 T = TypeVar("T")
@@ -29,7 +32,8 @@ _WAITING_PER_RUNNING = 16
 
 class Engine:
     def __init__(self, backend: Backend, settings: Settings) -> None:
-        self.backend, self.settings = backend, settings
+        self.backend = backend
+        self.settings = settings
         self.registry = CollectorRegistry()
         self.stopping = False
         self._running = asyncio.Semaphore(settings.max_queries)
@@ -65,73 +69,47 @@ class Engine:
             record.DiscardUnknownFields()  # nothing has validated them, and they can nest too deep to parse again
         await self.backend.append(records)
 
-    async def ask(
-        self,
-        run: str,
-        selector: Selector | None,
-        question: Callable[[Profile], T],
-        *,
-        history: bool = False,
-        events: bool = False,
-        by_worker: bool = False,
-        inside: bool = False,
-        summed: bool = False,
-    ) -> T:
-        """Answers on a thread. `history` and `events` say which tiers on disk the question needs.
+    async def ask(self, query: Query[Request, Response], request: Request) -> Response:
+        """Has the runner answer on a thread, once a query slot is free."""
+        selection = query.selection(request)
+        check_run_name(selection.run)
+        step_range(selection.selector)  # a bad request is refused without waiting for a slot
+        async with self.query_slot(selection.run):
+            source = BackendSource(self.backend, self.settings)
+            return await in_thread(lambda: run_query(source, query, request), on_cancel=source.cancel)
 
-        `summed` says that of the cores' totals it needs at most their sum, which is less for a cluster to gather.
-        `by_worker` and `inside` are those of `select`.
-        """
-        loading = self.profile(
-            run, selector, history=history, events=events, by_worker=by_worker, inside=inside, summed=summed
-        )
-        async with loading as profile:
-            return await in_thread(lambda: question(profile))
+    async def compute(self, run: str, selector: Selector | None, needs: Tier, function: Callable[[Profile], T]) -> T:
+        """As `ask`, for a function of the selected profile that is no RPC, such as a page's chart."""
+        query = Query(Selection, needs=needs, answer=lambda profile, request, context: function(profile))
+        return await self.ask(query, Selection(run, selector or Selector()))
 
-    @asynccontextmanager
-    async def profile(
-        self,
-        run: str,
-        selector: Selector | None = None,
-        *,
-        history: bool = False,
-        events: bool = False,
-        by_worker: bool = False,
-        inside: bool = False,
-        summed: bool = False,
-    ) -> AsyncIterator[Profile]:
-        """The selected part of a run. The block counts as a running query; do its work off the event loop."""
-        check_run_name(run)
-        selector = selector or Selector()
-        step_range(selector)
-        by_steps = selects_steps(selector)
-        async with self.query_slot(run):
-            history, events = history or by_steps, events or by_steps
-            whole = await self.backend.load(run, selector, history=history, events=events, summed=summed)
-            needs = (Tier.BY_WORKER if by_worker else Tier.SUMS) | (Tier.INSIDE if inside else Tier.SUMS)
-            yield await in_thread(lambda: select(whole, selector, time.time_ns(), needs))
+    async def list_runs(self) -> ListRunsResponse:
+        async with self.query_slot(""):
+            return await self.backend.list_runs()
 
     @asynccontextmanager
     async def query_slot(self, run: str) -> AsyncIterator[None]:
-        """One run gets at most half of the places, running and waiting, so that it cannot starve the others."""
-        most = self.settings.max_queries
-        places = most * (1 + _WAITING_PER_RUNNING)
-        if self._asking.total() >= places or self._asking[run] >= places // 2:
-            raise BusyError(f"too many queries are waiting (max_queries is {most}); try again shortly")
-        own = self._running_by_run.setdefault(run, asyncio.Semaphore(max(most // 2, 1)))
+        """One run gets at most half of the slots, running and waiting, so that it cannot starve the others."""
+        most_running = self.settings.max_queries
+        most_asking = most_running * (1 + _WAITING_PER_RUNNING)
+        if self._asking.total() >= most_asking or self._asking[run] >= most_asking // 2:
+            raise BusyError(f"too many queries are waiting (max_queries is {most_running}); try again shortly")
+        running_of_run = self._running_by_run.setdefault(run, asyncio.Semaphore(max(most_running // 2, 1)))
         self._asking[run] += 1
         try:
-            async with own, self._running:
+            async with running_of_run, self._running:
                 yield
         finally:
-            self._asking -= Counter([run])
+            self._asking -= Counter([run])  # unlike subtracting 1, this drops a count of 0
 
 
-async def in_thread(work: Callable[[], T]) -> T:
-    """A thread cannot be stopped, so a cancelled caller waits for it, and holds its place until then."""
+async def in_thread(work: Callable[[], T], on_cancel: Callable[[], None] | None = None) -> T:
+    """A thread cannot be stopped, so a cancelled caller waits for it, and holds its slot until then."""
     running = asyncio.get_running_loop().run_in_executor(None, work)
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError:
+        if on_cancel:
+            on_cancel()
         await asyncio.gather(running, return_exceptions=True)
         raise

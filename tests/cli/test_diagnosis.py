@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import typer
 
-from collector.cli.diagnosis import gate
+from collector.cli.diff import gate
 from collector.model.errors import InputError
 from collector.model.ops import Op
 from collector.proto.v1.diagnosis_pb2 import DiffResponse, DiffRow

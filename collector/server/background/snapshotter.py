@@ -8,6 +8,7 @@ import structlog
 
 from collector.model.errors import NotFoundError
 from collector.model.selection import coverage_of_steps
+from collector.model.tiers import Tier
 from collector.proto.v1.admin_pb2 import TakeSnapshotResponse
 from collector.proto.v1.journal_pb2 import Deletion, Record
 from collector.proto.v1.query_pb2 import Chunk, FetchSnapshotRequest, Selector, Snapshot
@@ -52,7 +53,7 @@ class Snapshotter:
         async with self._lock:
             changed_ns, time_ns = self._engine.run(run).changed_ns, time.time_ns()
             try:
-                profile = await self._engine.backend.load(run, Selector(), history=True, events=True)
+                profile = await self._engine.backend.load(run, Selector(), Tier.CORES | Tier.STEPS | Tier.EVENTS)
                 if profile.partial:
                     raise UnavailableError(f"the daemon cannot take a whole snapshot now: {'; '.join(profile.notes)}")
                 snapshot, steps = await in_thread(lambda: self.files.write(run, profile, time_ns))

@@ -16,11 +16,12 @@ from collector.fold.run_state import RunState
 from collector.model.errors import NotFoundError
 from collector.model.profile import LIVE_NS, Profile
 from collector.model.sampling import rate_at
+from collector.model.tiers import Tier
 from collector.proto.v1.diagnosis_pb2 import Regression, RegressionsResponse, StragglersRequest, StragglersResponse
+from collector.queries.stragglers import STRAGGLERS
+from collector.server.background.sampling import capture
 from collector.server.engine import Engine
 from collector.server.errors import EXPECTED
-from collector.server.rpc.diagnosis_service import stragglers
-from collector.server.rpc.sampling_service import capture
 
 log = structlog.get_logger()
 
@@ -94,8 +95,8 @@ class Watch(Collector):
         changed_ns = state.changed_ns
         if changed_ns == watched.changed_ns and not _silence_is_news(state, watched.looked_ns, now_ns):
             return
-        workers = await stragglers(self._engine, StragglersRequest(run=name))
-        regressions, slower = await self._engine.ask(name, None, _regressions, history=True, summed=True)
+        workers = await self._engine.ask(STRAGGLERS, StragglersRequest(run=name))
+        regressions, slower = await self._engine.compute(name, None, Tier.HISTORY, _regressions)
         watched.changed_ns, watched.looked_ns = changed_ns, now_ns
         # The series budget has set a score aside for each of these workers, and for no other.
         watched.scores = {row.worker: row.score for row in workers.workers if row.worker in state.counters.worker_ns}

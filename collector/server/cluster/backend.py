@@ -14,6 +14,7 @@ from collector.fold.run_state import RunState
 from collector.model.errors import NotFoundError
 from collector.model.profile import Profile, merge_profiles
 from collector.model.selection import matching
+from collector.model.tiers import Tier
 from collector.model.totals import contains, same_ids
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.batch_pb2 import Sequence as Numbered
@@ -103,8 +104,8 @@ class ClusterBackend:
         except StorageError as error:
             raise UnavailableError(f"the daemon cannot store data now: {error}") from None
 
-    async def load(self, run: str, selector: Selector, *, history: bool, events: bool, summed: bool = False) -> Profile:
-        load = PeerLoad(run=run, selector=selector, history=history, events=events, summed=summed)
+    async def load(self, run: str, selector: Selector, tiers: Tier) -> Profile:
+        load = PeerLoad(run=run, selector=selector, tiers=tiers.value)
         parts, notes = await self._gather(PeerRequest(load=load))
         profiles = [part.profile for part in parts if part.profile]
         if not profiles:
@@ -158,7 +159,7 @@ class ClusterBackend:
 
     async def _check_idle(self, deletion: Deletion) -> None:
         """Each partition would decide by its own workers, and a run expires only if all are idle."""
-        profile = await self.load(deletion.run, Selector(), history=False, events=False, summed=True)
+        profile = await self.load(deletion.run, Selector(), Tier.SUMS)
         seen_ns = max((worker.counts.last_seen_ns for worker in profile.workers.values()), default=0)
         if profile.partial or seen_ns > deletion.unless_seen_after_ns:
             raise UnavailableError(f"the daemon cannot tell that all of run {deletion.run} is idle")
@@ -191,7 +192,10 @@ class ClusterBackend:
             data = await self.peers.ask(holder, partitions, question)
         except AwayError as error:
             return error.cause
-        return await in_thread(lambda: unpack(data, Part))
+        part = await in_thread(lambda: unpack(data, Part))
+        if question.HasField("load") and part.tiers != question.load.tiers:
+            return f"shard {holder.shard} runs an older release"
+        return part
 
     def _named(self, partitions: Sequence[int]) -> str:
         return f"partition{'s' * (len(partitions) > 1)} {', '.join(map(str, partitions))} (of {self._partitions})"

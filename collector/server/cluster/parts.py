@@ -15,6 +15,7 @@ from collector.model.profile import Profile, StepCounts, Worker, merge_profiles
 from collector.model.ranges import Ranges
 from collector.model.selection import matching, step_range
 from collector.model.steps import worker_key
+from collector.model.tiers import Tier
 from collector.model.totals import merge_totals
 from collector.proto.v1.peer_pb2 import PeerLoad
 from collector.proto.v1.query_pb2 import RunSummary
@@ -53,13 +54,16 @@ class Part:
     profile: Profile | None = None
     summaries: dict[str, Summary] = field(default_factory=dict)
     activities: dict[str, Activity] = field(default_factory=dict)
+    tiers: int | None = None  # those that were loaded; a release that does not know `PeerLoad.tiers` leaves it None
 
 
 def needed(profiles: Sequence[Profile], load: PeerLoad) -> Profile:
     """Merges partitions, and leaves out what the selector or the question would. All names stay, for matching."""
-    profile, selector = merge_profiles(profiles), load.selector
+    profile = merge_profiles(profiles)
+    selector = load.selector
+    tiers = Tier(load.tiers)
     finished = sum(worker.counts.finished for worker in profile.workers.values())
-    if load.history and profile.steps["finished"].sum() < finished:
+    if Tier.STEPS in tiers and profile.steps["finished"].sum() < finished:
         profile = profile.noting("history and events lack some steps, as they do after a collector has lost its disk")
     chosen = matching(profile.workers, selector.workers, "worker", must_match=False)
     workers = {name: own if name in chosen else Worker(own.counts) for name, own in profile.workers.items()}
@@ -67,7 +71,9 @@ def needed(profiles: Sequence[Profile], load: PeerLoad) -> Profile:
     keys = np.array([worker_key(name) for name in chosen], np.uint64)
     rows = rows[np.isin(rows["worker"], keys) & (rows["last_step"] >= first) & (rows["step"] <= last)]
     windows = profile.op_history if len(chosen) == len(workers) else ()
-    return replace(profile, workers=_summed(workers) if load.summed else workers, steps=rows, op_history=windows)
+    if not tiers & (Tier.CORES | Tier.BY_WORKER):
+        workers = _summed(workers)
+    return replace(profile, workers=workers, steps=rows, op_history=windows)
 
 
 def _summed(workers: Mapping[str, Worker]) -> dict[str, Worker]:

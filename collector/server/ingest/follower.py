@@ -14,6 +14,7 @@ from collector.fold.fold import Changes, Fold
 from collector.model.errors import NotFoundError
 from collector.model.profile import Profile
 from collector.model.selection import matching, step_range
+from collector.model.tiers import Tier
 from collector.proto.v1.journal_pb2 import Record
 from collector.proto.v1.query_pb2 import Selector
 from collector.store.archive import Archive
@@ -105,31 +106,33 @@ class Follower:
             self._checkpointed = position
             await self.journal.cut(useless)
 
-    async def load(self, run: str, selector: Selector, *, history: bool, events: bool) -> Profile:
+    async def load(self, run: str, selector: Selector, tiers: Tier) -> Profile:
         """All tiers as of one position. The selector only spares loading; the caller still applies it."""
         if run not in self.fold.settled().runs:
             raise NotFoundError(f"there is no run {run!r}; `opcollector runs` lists them")
         profile = self.fold.runs[run].profile()
-        if not (history or events):
+        if not tiers & Tier.STORED:
             return profile
         archived = self.archive_changes()
 
         def read() -> Profile:
-            loaded, (first, last) = profile, step_range(selector)
-            if error := archived.exception():
-                if isinstance(error, DamagedError) or not isinstance(error, StorageError):
-                    raise error
-                loaded = loaded.noting(f"the newest history and events are missing: {error}")
-            if history:
-                steps = self.archive.steps(run)
-                known = np.isin(steps["worker"], np.fromiter(profile.worker_names(), np.uint64))
-                loaded = replace(loaded, steps=steps[known], op_history=self.archive.windows(run, first, last))
-            if events:
-                workers = matching(profile.workers, selector.workers, "worker", must_match=False)
-                loaded = replace(loaded, events=self.archive.events(run, workers, first, last))
-            return loaded
+            notes = _notes_on(archived.exception())
+            return self._with_stored_tiers(profile.noting(*notes), run, selector, tiers)
 
         return await asyncio.wrap_future(self.thread.submit(read))
+
+    def _with_stored_tiers(self, profile: Profile, run: str, selector: Selector, tiers: Tier) -> Profile:
+        first, last = step_range(selector)
+        if Tier.STEPS in tiers:
+            steps = self.archive.steps(run)
+            known = np.isin(steps["worker"], np.fromiter(profile.worker_names(), np.uint64))
+            profile = replace(profile, steps=steps[known])
+        if Tier.OP_HISTORY in tiers:
+            profile = replace(profile, op_history=self.archive.windows(run, first, last))
+        if Tier.EVENTS in tiers:
+            workers = matching(profile.workers, selector.workers, "worker", must_match=False)
+            profile = replace(profile, events=self.archive.events(run, workers, first, last))
+        return profile
 
     def _write_archive(self, through: int) -> None:
         while self._unarchived and self._unarchived[0][1] <= through:
@@ -137,3 +140,12 @@ class Follower:
                 self._forget(run)
             self.archive.write(*self._unarchived[0])
             self._unarchived.popleft()
+
+
+def _notes_on(write_error: BaseException | None) -> list[str]:
+    """After a failed write, such as on a full disk, the archive can still be read. Any other error is raised."""
+    if write_error is None:
+        return []
+    if isinstance(write_error, DamagedError) or not isinstance(write_error, StorageError):
+        raise write_error
+    return [f"the newest history and events are missing: {write_error}"]

@@ -2,42 +2,33 @@
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Callable
-from typing import BinaryIO
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import replace
+from typing import BinaryIO, cast
 
 from collector.model.profile import Profile
-from collector.proto.v1.query_pb2 import Chunk, Coverage, Selector
+from collector.proto.v1.query_pb2 import Chunk, Coverage
+from collector.queries.exports import Export
+from collector.queries.query import Request
+from collector.queries.runner import Context
 from collector.server.engine import Engine
 from collector.store.errors import StorageError
 
 _CHUNK_BYTES = 2**20
 
 
-async def stream_file(
-    engine: Engine,
-    run: str,
-    selector: Selector | None,
-    write: Callable[[Profile, BinaryIO], object],
-    *,
-    events: bool = True,
-    history: bool = False,
-    by_worker: bool = True,
-) -> AsyncIterator[Chunk]:
-    """What `write` writes of a run. It may return a Coverage, in place of the profile's.
+async def stream_export(engine: Engine, export: Export[Request], request: Request) -> AsyncGenerator[Chunk, None]:
+    """The file is made first and sent afterwards, so that a slow reader holds neither a query slot nor a profile."""
 
-    The file is made first and sent afterwards, so that a slow reader holds neither a query's place nor its profile.
-    """
+    def write(out: BinaryIO, profile: Profile, request: Request, context: Context) -> Coverage:
+        try:
+            return export.write(out, profile, request, context)
+        except OSError as error:
+            raise StorageError(f"the daemon cannot write a temporary file: {error.strerror}") from None
+
     with tempfile.SpooledTemporaryFile(8 * _CHUNK_BYTES, dir=str(engine.settings.data_dir)) as spool:
-        out: BinaryIO = spool  # type: ignore[assignment]
-
-        def make(profile: Profile) -> Coverage:
-            try:
-                covered = write(profile, out)
-            except OSError as error:
-                raise StorageError(f"the daemon cannot write a temporary file: {error.strerror}") from None
-            return covered if isinstance(covered, Coverage) else profile.coverage()
-
-        coverage = await engine.ask(run, selector, make, history=history, events=events, by_worker=by_worker)
+        out = cast(BinaryIO, spool)
+        coverage = await engine.ask(replace(export, write=write).into(out), request)
         out.seek(0)
         async for chunk in read_chunks(out, coverage):
             yield chunk

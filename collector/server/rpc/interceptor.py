@@ -1,7 +1,6 @@
 """What every RPC passes through: the check of its right, and errors turned into status codes."""
 
 import asyncio
-import inspect
 from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any
@@ -13,16 +12,13 @@ from google.protobuf.message import DecodeError
 from collector.model.errors import InputError
 from collector.server.access import Access, Right
 from collector.server.errors import EXPECTED, statuses
+from collector.server.rpc.services import RIGHTS
 
 log = structlog.get_logger()
 
 # Any one of the rights will do. A service that is not listed needs the right to administer.
 _RIGHTS = {
-    "opcollector.v1.Ingest": {Right.WRITE},
-    "opcollector.v1.Query": {Right.READ},
-    "opcollector.v1.Views": {Right.READ},
-    "opcollector.v1.Reports": {Right.READ},
-    "opcollector.v1.Diagnosis": {Right.READ},
+    **{service: {right} for service, right in RIGHTS.items()},
     "grpc.reflection.v1alpha.ServerReflection": set(Right),
     "grpc.reflection.v1.ServerReflection": set(Right),
 }
@@ -98,5 +94,5 @@ def _with_statuses(handler: Any, method: str) -> Any:
 
     return handler._replace(
         request_deserializer=handler.request_deserializer if handler.request_streaming else None,
-        **{kind: replies if inspect.isasyncgenfunction(behaviour) else reply},
+        **{kind: replies if handler.response_streaming else reply},
     )

@@ -6,9 +6,10 @@ from typing import Any
 from aiohttp import web
 
 from collector.model.profile import Profile
+from collector.model.tiers import Tier
 from collector.proto.v1.diagnosis_pb2 import DiffRequest, DiffSide
+from collector.queries.diff import DIFF
 from collector.server.engine import Engine
-from collector.server.rpc import diagnosis_service
 from collector.server.web.address import Address
 from collector.server.web.table import arrange
 
@@ -22,7 +23,7 @@ async def page(engine: Engine, address: Address) -> dict[str, Any]:
         for side in ("before", "after")
     )
     request = DiffRequest(before=before, after=after, by=DiffRequest.By.Value(f"BY_{by.upper()}"))
-    answer = await diagnosis_service.diff(engine, request)
+    answer = await engine.ask(DIFF, request)
     sorts = ("", "change_ns", "name", "before_ns", "after_ns", "change_pct")
     table = await asyncio.to_thread(arrange, answer.rows, address, sorts, text=("name", "status"), size=25)
     return {"by": by, "answer": answer, "table": table, "runs": (before.run, after.run)}
@@ -30,7 +31,7 @@ async def page(engine: Engine, address: Address) -> dict[str, Any]:
 
 async def _halves(engine: Engine, address: Address) -> str:
     """With nothing chosen, the earlier half of the selected steps is compared with the later."""
-    covered = await engine.ask(address.run, address.selector(), Profile.coverage, summed=True)
+    covered = await engine.compute(address.run, address.selector(), Tier.SUMS, Profile.coverage)
     sides: dict[str, object] = {}
     for side in ("before", "after"):
         sides |= {f"{side}_{name}": address.all(name) for name in ("worker", "device")}

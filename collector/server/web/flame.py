@@ -5,13 +5,12 @@ from functools import partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from collector.analysis.views.answer import view
 from collector.formats.tfprof.view_output import request_for
 from collector.formats.tfprof.view_result import message_of
 from collector.model.errors import NotFoundError
-from collector.model.profile import Profile
 from collector.proto.v1.views_pb2 import ViewNode
-from collector.server.engine import Engine
+from collector.queries.view import VIEW
+from collector.server.engine import Engine, in_thread
 from collector.server.web.address import Address
 
 _NARROWEST = 0.002
@@ -33,13 +32,9 @@ class Box(NamedTuple):
 
 async def page(engine: Engine, address: Address) -> dict[str, Any]:
     kind = address.choice("view", ("scope", "code"))
-
-    def draw(profile: Profile) -> dict[str, Any]:
-        answer = view(profile, request_for(kind, None, None))
-        above, boxes = lay_out(answer.nodes, address.get("focus"))
-        return {"view": kind, "coverage": answer.coverage, "above": above, "boxes": boxes}
-
-    return await engine.ask(address.run, address.selector(), draw)
+    answer = await engine.ask(VIEW, request_for(kind, None, address.selector(), address.run))
+    above, boxes = await in_thread(lambda: lay_out(answer.nodes, address.get("focus")))
+    return {"view": kind, "coverage": answer.coverage, "above": above, "boxes": boxes}
 
 
 def lay_out(nodes: Sequence[ViewNode], focus: str) -> tuple[list[Box], list[Box]]:

@@ -13,12 +13,14 @@ from collector.model.errors import InputError, NotFoundError
 from collector.model.ops import Op
 from collector.model.profile import Profile, Worker
 from collector.model.selection import selects_steps
+from collector.model.text import natural_order
+from collector.model.tiers import Tier
 from collector.model.totals import Totals, contains
 from collector.model.units import safe
 from collector.server.engine import Engine
 from collector.server.web import step_charts
 from collector.server.web.address import Address, key_of
-from collector.server.web.table import arrange, natural_order
+from collector.server.web.table import arrange
 
 Ids = NDArray[np.uint64]
 
@@ -37,9 +39,10 @@ async def page(engine: Engine, address: Address) -> dict[str, Any]:
     if bool(address.get("type")) == bool(address.get("op")):
         raise InputError("the address must name either a type or an op; choose one under Top ops in the overview")
     selector = address.selector()
-    narrowed = bool(selector.workers or selector.devices)
-    question = partial(_describe, address)
-    return await engine.ask(address.run, selector, question, history=True, events=narrowed, by_worker=True)
+    needs = Tier.HISTORY | Tier.BY_WORKER
+    if selector.workers or selector.devices:
+        needs |= Tier.EVENTS
+    return await engine.compute(address.run, selector, needs, partial(_describe, address))
 
 
 def _describe(address: Address, profile: Profile) -> dict[str, Any]:

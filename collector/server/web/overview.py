@@ -5,17 +5,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from collector.analysis.diagnosis.step_times import StepTimes
-from collector.analysis.top import top
 from collector.model.profile import Profile
 from collector.model.steps import worker_key
+from collector.model.text import natural_order
+from collector.model.tiers import Tier
 from collector.model.units import safe
 from collector.proto.v1.diagnosis_pb2 import Regression, RegressionsRequest, WorkerScore
 from collector.proto.v1.query_pb2 import TopRequest
-from collector.server.engine import Engine
-from collector.server.rpc import diagnosis_service
+from collector.queries.regressions import REGRESSIONS
+from collector.queries.top import TOP
+from collector.server.engine import Engine, in_thread
 from collector.server.web import step_charts
 from collector.server.web.address import Address
-from collector.server.web.table import arrange, natural_order
+from collector.server.web.table import arrange
 from collector.server.web.workers import breakdown_of, scores_of
 
 _STRAGGLERS = 6
@@ -34,11 +36,11 @@ class Finding(NamedTuple):
 
 async def page(engine: Engine, address: Address) -> dict[str, Any]:
     run, selector = address.run, address.selector()
-    context = await engine.ask(run, selector, partial(_top_ops, address), summed=True)
+    context = await _top_ops(engine, address)
     if address.table_only:
         return context
     scores = await scores_of(engine, address)
-    regressed = await diagnosis_service.regressions(engine, RegressionsRequest(run=run, selector=selector))
+    regressed = await engine.ask(REGRESSIONS, RegressionsRequest(run=run, selector=selector))
     ranked = scores.workers
     slow, worse = [row for row in ranked if row.straggler], regressed.regressions[:_REGRESSIONS]
     peers = [row.worker for row in ranked if not row.straggler]
@@ -51,7 +53,7 @@ async def page(engine: Engine, address: Address) -> dict[str, Any]:
         shown = [name for name in names if name != typical][: _BREAKDOWN_WORKERS - 1]
         shown.append(typical or names[-1])
     return context | {
-        **await engine.ask(run, selector, partial(_charts, address, names), history=True, summed=True),
+        **await engine.compute(run, selector, Tier.STEPS, partial(_charts, address, names)),
         "findings": [_of_straggler(address, row, typical) for row in slow[:_STRAGGLERS]]
         + [_of_regression(address, row) for row in worse],
         "more_stragglers": len(slow[_STRAGGLERS:]),
@@ -97,13 +99,14 @@ def _last_step(address: Address) -> str:
     return str(address.selector().last_step or "")
 
 
-def _top_ops(address: Address, profile: Profile) -> dict[str, Any]:
+async def _top_ops(engine: Engine, address: Address) -> dict[str, Any]:
     by = address.choice("by", ("type", "op"))
-    answer = top(profile, TopRequest(by=TopRequest.BY_OP if by == "op" else TopRequest.BY_TYPE))
+    grouping = TopRequest.BY_OP if by == "op" else TopRequest.BY_TYPE
+    answer = await engine.ask(TOP, TopRequest(run=address.run, selector=address.selector(), by=grouping))
     sorts = ("-self_ns", "share", "total_ns", "count", "name", "kind")
     return {
         "by": by,
-        "table": arrange(answer.rows, address, sorts, text=("name", "type", "kind"), size=20),
+        "table": await in_thread(lambda: arrange(answer.rows, address, sorts, text=("name", "type", "kind"), size=20)),
         "largest_share": answer.rows[0].share if answer.rows else 0,
         "ops_coverage": answer.coverage,
     }

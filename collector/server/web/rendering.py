@@ -8,6 +8,8 @@ import jinja2
 
 from collector.model import units
 from collector.model.profile import LIVE_NS
+from collector.model.text import shorten
+from collector.present import figures
 from collector.proto.v1.query_pb2 import Coverage
 
 
@@ -20,12 +22,11 @@ def _duration(ns: float) -> str:
 
 
 def _change(ns: float) -> str:
-    return "+" * (ns > 0) + _duration(ns)
+    return figures.signed_duration(ns).replace("us", "µs")
 
 
 def _shorten(text: str, width: int = 110) -> str:
-    """Cuts out the middle, since long names differ at both ends."""
-    return text if len(text) <= width else f"{text[: width // 2]}…{text[-(width // 2) :]}"
+    return shorten(text, width)
 
 
 def _sentence(note: str) -> str:
@@ -38,14 +39,6 @@ def _steps(coverage: Coverage) -> str:
         return f"step {first}" if steps else "no numbered step"
     text = f"steps {first} to {last}" if steps == last - first + 1 else f"{steps:,} steps from {first} to {last}"
     return f"{text} ({coverage.profiled_steps:,} profiled)" if 0 < coverage.profiled_steps < steps else text
-
-
-def _ago(time_ns: int) -> str:
-    seconds = (time.time_ns() - time_ns) // 10**9
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
-        if seconds >= max(length, 5):
-            return f"{seconds // length} {unit} ago" if time_ns else "never"
-    return "just now"
 
 
 def _is_live(time_ns: int) -> bool:
@@ -69,11 +62,11 @@ _TEMPLATES.filters.update(
     duration=_duration,
     change=_change,
     count=units.count,
-    number="{:,}".format,
-    percent="{:.1%}".format,
+    number=figures.number,
+    percent=figures.percent,
     shorten=_shorten,
     sentence=_sentence,
     steps=_steps,
-    ago=_ago,
+    ago=figures.ago,
 )
 _TEMPLATES.tests["live"] = _is_live

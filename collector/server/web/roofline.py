@@ -1,14 +1,13 @@
 """Each op's rate beside what its hardware could do."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 from collector.analysis.reports.accelerators import ACCELERATORS
-from collector.analysis.reports.report import path_of, report
-from collector.model.profile import Profile
+from collector.analysis.reports.report import path_of
 from collector.model.units import safe
-from collector.proto.v1.reports_pb2 import GetReportRequest, ReportRow, ReportSection
-from collector.server.engine import Engine
+from collector.proto.v1.reports_pb2 import GetReportRequest, GetReportResponse, ReportRow, ReportSection
+from collector.queries.report import REPORT
+from collector.server.engine import Engine, in_thread
 from collector.server.web.address import Address
 from collector.server.web.table import arrange
 
@@ -28,11 +27,12 @@ class Row(NamedTuple):
 
 
 async def page(engine: Engine, address: Address) -> dict[str, Any]:
-    return await engine.ask(address.run, address.selector(), partial(_describe, address), by_worker=True)
+    request = GetReportRequest(run=address.run, selector=address.selector(), accelerator=address.get("accelerator"))
+    answer = await engine.ask(REPORT, request)
+    return await in_thread(lambda: _describe(address, answer))
 
 
-def _describe(address: Address, profile: Profile) -> dict[str, Any]:
-    answer = report(profile, GetReportRequest(accelerator=address.get("accelerator")))
+def _describe(address: Address, answer: GetReportResponse) -> dict[str, Any]:
     sections = answer.sections or [ReportSection()]
     place = int(address.choice("cores", [str(place) for place in range(len(sections))]))
     section = sections[place]

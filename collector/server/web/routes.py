@@ -67,8 +67,7 @@ async def _show(engine: Engine, name: str, page: Page | None, request: web.Reque
     try:
         if address.run:
             check_run_name(address.run)
-        async with engine.query_slot(""):
-            context["listing"] = listing = await engine.backend.list_runs()
+        context["listing"] = listing = await engine.list_runs()
         context["summary"] = next((run for run in listing.runs if run.name == address.run), None)
         if address.run and not context["summary"] and not listing.notes:
             raise NotFoundError(f"there is no run {address.run!r}; this page shows it as soon as its data arrives")

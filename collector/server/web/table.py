@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from collector.model.errors import InputError
+from collector.model.text import natural_order
 from collector.server.web.address import Address
 
 
@@ -47,12 +48,6 @@ def arrange(rows: Iterable[Any], address: Address, sorts: Sequence[str], *, text
     page = min(max(int(address.get("page") or 1), 1), pages)
     start = (page - 1) * size
     return Table(kept[start : start + size], sort, page, pages, start + 1, len(kept), len(everything))
-
-
-def natural_order(name: str) -> list[tuple[int, str]]:
-    """Puts rank-2 before rank-10."""
-    parts = re.split(r"([0-9]+)", name.casefold())
-    return [(len(part) if place % 2 else 0, part) for place, part in enumerate(parts)]
 
 
 def _sorted(rows: Sequence[Any], sort: str) -> list[Any]:

@@ -7,8 +7,9 @@ from typing import Any
 from collector.analysis.diagnosis.peer_scores import MIN_WORKERS
 from collector.model.errors import NotFoundError
 from collector.proto.v1.diagnosis_pb2 import BreakdownRequest, BreakdownResponse, StragglersRequest, StragglersResponse
+from collector.queries.breakdown import BREAKDOWN
+from collector.queries.stragglers import STRAGGLERS
 from collector.server.engine import Engine
-from collector.server.rpc import diagnosis_service
 from collector.server.web.address import Address
 from collector.server.web.table import arrange
 
@@ -24,10 +25,10 @@ async def page(engine: Engine, address: Address) -> dict[str, Any]:
 async def scores_of(engine: Engine, address: Address) -> StragglersResponse:
     """Workers that are too few to be peers of each other, as on one worker's page, are held against all."""
     request = StragglersRequest(run=address.run, selector=address.selector())
-    scores = await diagnosis_service.stragglers(engine, request)
+    scores = await engine.ask(STRAGGLERS, request)
     if request.selector.workers and len(chosen := {row.worker for row in scores.workers}) < MIN_WORKERS:
         request.selector.ClearField("workers")
-        among_all = await diagnosis_service.stragglers(engine, request)
+        among_all = await engine.ask(STRAGGLERS, request)
         rows = [row for row in among_all.workers if row.worker in chosen]
         return StragglersResponse(workers=rows, judged=among_all.judged, coverage=among_all.coverage)
     return scores
@@ -39,5 +40,5 @@ async def breakdown_of(engine: Engine, address: Address, workers: Sequence[str])
     request.selector.workers[:] = workers
     if workers:
         with suppress(NotFoundError):  # none of them has the selected device
-            return await diagnosis_service.breakdown(engine, request)
+            return await engine.ask(BREAKDOWN, request)
     return BreakdownResponse()

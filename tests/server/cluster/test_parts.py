@@ -7,6 +7,7 @@ from collector.analysis.top import top
 from collector.fold.fold import profile_of
 from collector.model.profile import merge_profiles
 from collector.model.selection import select
+from collector.model.tiers import Tier
 from collector.proto.v1.peer_pb2 import PeerLoad
 from collector.proto.v1.query_pb2 import Selector, TopRequest
 from collector.server.cluster.partition import partition_of
@@ -24,8 +25,8 @@ WHOLE = profile_of(RECORDINGS)
 HALVES = [[profile_of([one]) for one in RECORDINGS[:4]], [profile_of([one]) for one in RECORDINGS[4:]]]
 
 
-def gathered(**load):
-    sent = [pack(Part(profile=needed(half, PeerLoad(**load)))) for half in HALVES]
+def gathered(tiers=Tier.ALL, **load):
+    sent = [pack(Part(profile=needed(half, PeerLoad(tiers=tiers.value, **load)))) for half in HALVES]
     return merge_profiles(unpack(data, Part).profile for data in sent)
 
 
@@ -37,10 +38,10 @@ def test_only_the_selected_workers_and_steps_travel():
 
 
 def test_summed_totals_are_one_core_for_each_device_and_give_the_same_top():
-    assert len(list(gathered(summed=True).cores())) == 4
+    assert len(list(gathered(Tier.SUMS).cores())) == 4
     for selector in (Selector(), Selector(devices=["gpu:1"]), Selector(workers=["w1", "w6"])):
         answers = [
-            top(select(one, selector, 0), TopRequest()) for one in (gathered(summed=True, selector=selector), WHOLE)
+            top(select(one, selector, 0), TopRequest()) for one in (gathered(Tier.SUMS, selector=selector), WHOLE)
         ]
         assert answers[0] == answers[1]
 

@@ -10,7 +10,7 @@ from collector.model.profile import StepCounts
 from collector.model.recording import Recording
 from collector.model.run_settings import RunSettings
 from collector.proto.v1.query_pb2 import Selector
-from collector.server.rpc.sampling_service import _news
+from collector.server.background.sampling import _news
 from tests.client.workers import counts
 from tests.daemons import wait_until
 

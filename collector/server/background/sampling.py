@@ -1,20 +1,17 @@
-"""The Sampling service, and the task that keeps each run's rate within its budget."""
+"""Captures, and the task that keeps each run's rate within its budget."""
 
 import asyncio
 import time
-from typing import Any
 
-import grpc
 import structlog
 
 from collector.analysis.sampling_plan import new_rate, step_ahead, step_reached
 from collector.fold.run_state import RunState
 from collector.model.errors import InputError, NotFoundError
 from collector.model.sampling import rate_at
+from collector.model.tiers import Tier
 from collector.proto.v1.ingest_pb2 import SamplingRate, StepRange
 from collector.proto.v1.journal_pb2 import Record, SamplingChange
-from collector.proto.v1.sampling_pb2 import CaptureRequest
-from collector.proto.v1.sampling_pb2_grpc import SamplingServicer, add_SamplingServicer_to_server
 from collector.server.engine import Engine
 from collector.server.errors import BusyError, UnavailableError
 
@@ -26,24 +23,12 @@ _INTERVAL_SECONDS = 1.0
 _REST_PER_WORK = 20  # reading history takes at most a twentieth of the daemon's time
 
 
-class SamplingService(SamplingServicer):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-
-    async def Capture(self, request: CaptureRequest, context: Any) -> StepRange:
-        return await capture(self._engine, request.run, request.steps)
-
-
-def add_to(server: grpc.aio.Server, engine: Engine) -> None:
-    add_SamplingServicer_to_server(SamplingService(engine), server)
-
-
 async def capture(engine: Engine, run: str, steps: int) -> StepRange:
     """Has all workers profile the next steps that they can hear of in time, and returns their numbers."""
     if not 1 <= steps <= MAX_CAPTURED_STEPS:
         raise InputError(f"a capture takes 1 to {MAX_CAPTURED_STEPS} steps, not {steps}")
     engine.run(run)
-    first = await engine.ask(run, None, step_ahead, history=True, summed=True)
+    first = await engine.compute(run, None, Tier.STEPS, step_ahead)
     chosen = StepRange(first=first, last=first + steps - 1)
     await engine.append(Record(sampling=SamplingChange(run=run, capture=chosen)))
     return chosen
@@ -81,6 +66,6 @@ def _news(run: RunState) -> object:
 
 async def _adjust(engine: Engine, run: str) -> None:
     settings = engine.run(run).settings
-    if change := await engine.ask(run, None, lambda profile: new_rate(profile, settings), history=True, summed=True):
+    if change := await engine.compute(run, None, Tier.STEPS, lambda profile: new_rate(profile, settings)):
         rate = SamplingRate(from_step=change[0], rate=change[1])
         await engine.append(Record(sampling=SamplingChange(run=run, rate=rate)))

@@ -1,0 +1,139 @@
+"""`opcollector diff`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from collector.cli import options
+from collector.cli.options import Format
+from collector.cli.output import note
+from collector.cli.question import print_answer
+from collector.cli.source import read_files
+from collector.model.errors import InputError
+from collector.present.figures import covered_steps
+from collector.proto.v1.diagnosis_pb2 import DiffRequest, DiffResponse, DiffSide
+from collector.queries.diff import DIFF
+from collector.queries.runner import InMemory, run_query
+
+GATE_FAILED = 3  # 1 and 2 mean that nothing was judged
+
+_TABLE_ROWS = 20
+# Places among the values of a flag. One that is given once is both the first and the last.
+_BEFORE = 0
+_AFTER = -1
+
+app = typer.Typer()
+
+
+class By(str, Enum):
+    type = "type"
+    op = "op"
+    scope = "scope"
+
+
+def _pair_flag(name: str, metavar: str, text: str, **more: Any) -> Any:
+    return typer.Option(
+        name, metavar=metavar, help=text, rich_help_panel="Once for both sides, or twice to compare", **more
+    )
+
+
+@app.command()
+def diff(
+    runs: Annotated[list[str] | None, typer.Argument(metavar="RUN [RUN]", help="Before, then after.")] = None,
+    by: Annotated[By, typer.Option(help="What a row stands for.")] = By.type,
+    limit: Annotated[
+        int | None, typer.Option(min=0, max=2**31, metavar="N", help="How many rows; 0 for all. A table has 20.")
+    ] = None,
+    fail_above: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", help="Exit with 3 if the step time or the ops' time rose by more than this."),
+    ] = None,
+    paths: Annotated[
+        list[Path] | None,
+        _pair_flag("--from", "PATH", "A file or folder, in place of a run.", parser=options.input_path),
+    ] = None,
+    workers: Annotated[list[str] | None, _pair_flag("--worker", "NAME", "Only this worker; * and ? match.")] = None,
+    devices: Annotated[list[str] | None, _pair_flag("--device", "NAME", "Only this device; * and ? match.")] = None,
+    steps: Annotated[list[str] | None, _pair_flag("--steps", "A:B", "Only steps A to B, both included.")] = None,
+    since: Annotated[list[str] | None, _pair_flag("--since", "TIME", "Only steps of the last 90s, 10m or 2h.")] = None,
+    file_type: options.FileType = None,
+    output: options.OutputFormat = Format.table,
+    server: options.Server = None,
+) -> None:
+    """Compare two runs, files, step ranges or workers, per step: whatever is given twice, the first being before."""
+    if bool(runs) == bool(paths):
+        raise typer.BadParameter("name runs, or give --from PATH, but not both; `send` makes a run of files")
+    _check_two_sides(
+        {"RUN": runs, "--from": paths, "--worker": workers, "--device": devices, "--steps": steps, "--since": since}
+    )
+    if fail_above is not None and not math.isfinite(fail_above):
+        raise typer.BadParameter("it must be a finite number", param_hint="--fail-above")
+    if limit is None:
+        limit = _TABLE_ROWS if output is Format.table else 0
+
+    def side(place: int) -> DiffSide:
+        selector = options.selector(
+            workers=[workers[place]] if workers else None,
+            devices=[devices[place]] if devices else None,
+            steps=steps[place] if steps else None,
+            since=since[place] if since else None,
+        )
+        return DiffSide(run=runs[place] if runs else "", selector=selector)
+
+    grouping = DiffRequest.By.Value(f"BY_{by.value.upper()}")
+    request = DiffRequest(before=side(_BEFORE), after=side(_AFTER), by=grouping, limit=limit)
+    response = _diff_files(paths, file_type, request) if paths else _diff_runs(server, request)
+    _print_diff(request, response, output)
+    if fail_above is not None:
+        gate(response, fail_above)
+
+
+def _check_two_sides(given: Mapping[str, Sequence[object] | None]) -> None:
+    way_out = "name two runs, or give --from, --steps or --worker twice"
+    counts = {name: len(values or ()) for name, values in given.items()}
+    most_often = max(counts, key=lambda name: counts[name])
+    if counts[most_often] > 2:
+        raise typer.BadParameter(f"{most_often} is given {counts[most_often]} times; {way_out}")
+    if counts[most_often] < 2:
+        raise typer.BadParameter(f"nothing is given twice; {way_out}")
+
+
+def _diff_files(paths: Sequence[Path], file_type: str | None, request: DiffRequest) -> DiffResponse:
+    profiles = [read_files([path], file_type) for path in paths]
+    request.before.run, request.after.run = "before", "after"
+    return run_query(InMemory({"before": profiles[_BEFORE], "after": profiles[_AFTER]}), DIFF, request)
+
+
+def _diff_runs(server: str | None, request: DiffRequest) -> DiffResponse:
+    from collector.cli.remote import Remote
+
+    with Remote(server) as daemon:
+        return daemon.ask(DIFF, request)
+
+
+def _print_diff(request: DiffRequest, response: DiffResponse, output: Format) -> None:
+    if output is not Format.table:
+        note(response.sentence)
+    print_answer(DIFF, request, response, output)
+    for side, coverage in (("before", response.before), ("after", response.after)):
+        if coverage.steps:
+            note(f"{side}: {covered_steps(coverage)}")
+        for text in coverage.notes:
+            note(f"note on {side}: {text}")
+
+
+def gate(response: DiffResponse, most_pct: float) -> None:
+    """Ends the command unless the whole of both sides was seen, and neither total rose by more than `most_pct`."""
+    if response.before.partial or response.after.partial:
+        raise InputError("--fail-above: a part of the run could not be reached, so there is no verdict; try again")
+    totals = {"the step time": response.step, "the ops' time": response.ops}
+    changes = {name: row.change_pct for name, row in totals.items() if row.HasField("change_pct")}
+    if not changes:
+        raise InputError("--fail-above: the side before took no time, so there is no percentage")
+    if failures := [f"{name} rose by {pct:.1f}%" for name, pct in changes.items() if pct > most_pct]:
+        note(f"failed: {' and '.join(failures)}, more than {most_pct:g}%")
+        raise typer.Exit(GATE_FAILED)

@@ -1,0 +1,94 @@
+"""Files in other tools' formats. The RPCs, `opcollector export` and the downloads page all write these."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, BinaryIO, Generic
+
+from collector.analysis.views.op_stacks import stack_samples
+from collector.formats.chrome.timeline import write_timeline
+from collector.formats.pprof import pprof_of_samples
+from collector.formats.tfprof.snapshot import write_snapshot
+from collector.model.profile import Profile
+from collector.model.selection import coverage_of_steps
+from collector.model.tiers import Tier
+from collector.model.xprof import op_metrics
+from collector.proto.v1.query_pb2 import Coverage, ExportProfileRequest, GetOpMetricsRequest, GetOpMetricsResponse
+from collector.proto.v1.reports_pb2 import ExportPprofRequest, ExportTimelineRequest
+from collector.queries.query import Query, Request
+from collector.queries.runner import Context
+
+
+@dataclass(frozen=True)
+class Export(Generic[Request]):
+    """A question whose answer is a file. `write` writes it, and says what it covers."""
+
+    request: type[Request]
+    needs: Tier
+    write: Callable[[BinaryIO, Profile, Request, Context], Coverage]
+    suffix: str
+    help: str
+
+    def into(self, out: BinaryIO) -> Query[Request, Coverage]:
+        return Query(self.request, needs=self.needs, answer=partial(self.write, out))
+
+
+def _combine(profile: Profile, request: GetOpMetricsRequest, context: Context) -> GetOpMetricsResponse:
+    db, warnings = op_metrics.export(profile)
+    return GetOpMetricsResponse(db=db, coverage=profile.noting(*warnings).coverage())
+
+
+def _write_op_metrics(out: BinaryIO, profile: Profile, request: GetOpMetricsRequest, context: Context) -> Coverage:
+    response = _combine(profile, request, context)
+    out.write(response.db.SerializeToString())
+    return response.coverage
+
+
+def _write_profile(out: BinaryIO, profile: Profile, request: ExportProfileRequest, context: Context) -> Coverage:
+    steps = write_snapshot(profile, out, budget_bytes=context.snapshot_bytes)
+    return coverage_of_steps(profile, steps)
+
+
+def _write_pprof(out: BinaryIO, profile: Profile, request: ExportPprofRequest, context: Context) -> Coverage:
+    samples, notes = stack_samples(profile)
+    out.write(pprof_of_samples(samples))
+    return profile.noting(*notes).coverage()
+
+
+def _write_timeline(out: BinaryIO, profile: Profile, request: ExportTimelineRequest, context: Context) -> Coverage:
+    return write_timeline(profile, out, op_ids=request.op_ids or None)
+
+
+# The RPC for op metrics answers with a message, where those of the other exports stream the file.
+OP_METRICS = Query(GetOpMetricsRequest, needs=Tier.BY_WORKER, answer=_combine)
+
+EXPORTS: dict[str, Export[Any]] = {
+    "profile": Export(
+        ExportProfileRequest,
+        needs=Tier.BY_WORKER | Tier.STEPS | Tier.EVENTS,
+        write=_write_profile,
+        suffix="profile.pb",
+        help="The retained steps as a ProfileProto, for tfprof. Name it *.profile.pb for --from to read it.",
+    ),
+    "op-metrics": Export(
+        GetOpMetricsRequest,
+        needs=Tier.BY_WORKER,
+        write=_write_op_metrics,
+        suffix="op_metrics.pb",
+        help="Totals per op as XProf's OpMetricsDb. Name it *.op_metrics.pb for --from to read it.",
+    ),
+    "pprof": Export(
+        ExportPprofRequest,
+        needs=Tier.BY_WORKER,
+        write=_write_pprof,
+        suffix="pprof.pb.gz",
+        help="Time, bytes and flops of a step by Python stack, for `go tool pprof`.",
+    ),
+    "timeline": Export(
+        ExportTimelineRequest,
+        needs=Tier.BY_WORKER | Tier.STEPS | Tier.EVENTS,
+        write=_write_timeline,
+        suffix="timeline.json",
+        help="The events of the retained steps as Chrome trace JSON, for Perfetto.",
+    ),
+}

@@ -1,0 +1,98 @@
+"""The one runner: loads what a question needs from a source of profiles, selects from it, and has it answered."""
+
+import time
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Protocol
+
+from collector.model.profile import Profile, WorkerEvents
+from collector.model.run_settings import RunSettings
+from collector.model.selection import select, tiers_to_load
+from collector.model.tiers import Tier
+from collector.proto.v1.query_pb2 import Selector
+from collector.queries.query import Query, Request, Response, Selection
+
+_WORKERS_AT_ONCE = 32
+_FIELDS = {Tier.STEPS: "steps", Tier.OP_HISTORY: "op_history", Tier.EVENTS: "events"}
+
+
+class Source(Protocol):
+    """Where profiles come from: a daemon or its cluster, files, or a `Profiler`. The defaults are for no daemon."""
+
+    def load(self, run: str, selector: Selector, tiers: Tier) -> Profile:
+        """The selector only spares loading. The runner still applies it."""
+
+    def now_ns(self) -> int | None:
+        return None
+
+    def settings(self, run: str) -> RunSettings | None:
+        return None
+
+    def snapshot_bytes(self) -> int | None:
+        """The size that an exported ProfileProto may have."""
+        return None
+
+
+class InMemory(Source):
+    """Whole profiles by run name, as read from files."""
+
+    def __init__(self, profiles: Mapping[str, Profile]) -> None:
+        self._profiles = profiles
+
+    def load(self, run: str, selector: Selector, tiers: Tier) -> Profile:
+        """Leaves out the other tiers as a daemon does, so that both give the same answer."""
+        empty = Profile()
+        left_out = {name: getattr(empty, name) for tier, name in _FIELDS.items() if tier not in tiers}
+        return replace(self._profiles[run], **left_out)
+
+
+def run_query(source: Source, query: Query[Request, Response], request: Request) -> Response:
+    """Blocks until it has the answer, so a daemon calls it on a thread."""
+    context = Context(source, query.selection(request), query.tiers_for(request))
+    return query.answer(context.profile, request, context)
+
+
+class Context:
+    """What an answer may use besides its profile and its request."""
+
+    def __init__(self, source: Source, selection: Selection, needs: Tier) -> None:
+        self._source = source
+        self._selection = selection
+        self._loaded = tiers_to_load(selection.selector, needs)
+        # The daemon's clock, or None for files, whose times of arrival mean nothing. It is read before the data, so
+        # that a slow load makes no worker look silent.
+        self.now_ns = source.now_ns()
+        self.profile = self.load(selection, needs)
+
+    @property
+    def settings(self) -> RunSettings | None:
+        """The run's settings, or None for files."""
+        return self._source.settings(self._selection.run)
+
+    @property
+    def snapshot_bytes(self) -> int | None:
+        return self._source.snapshot_bytes()
+
+    def load(self, selection: Selection, needs: Tier) -> Profile:
+        """A further selection, of this run or of another."""
+        selector = selection.selector
+        whole = self._source.load(selection.run, selector, tiers_to_load(selector, needs))
+        return select(whole, selector, self.now_ns or time.time_ns(), needs)
+
+    def events_of(self, workers: Collection[str]) -> tuple[WorkerEvents, ...]:
+        """The selected events of a few workers, for a question that would not load all workers' with Tier.EVENTS."""
+        names = set(workers)
+        if not names or Tier.EVENTS in self._loaded:
+            return tuple(events for events in self.profile.events if events.worker in names)
+        loaded = self._source.load(self._selection.run, Selector(workers=sorted(names)), Tier.EVENTS)
+        found = [events for events in loaded.events if events.worker in names]
+        if self._selection.selector.devices:
+            devices = {core.device for core in self.profile.cores()}
+            found = [events for events in found if events.batch.device in devices]
+        return tuple(found)
+
+    def events_in_turns(self) -> Iterator[tuple[WorkerEvents, ...]]:
+        """All selected events, a few workers' at a time, so that a large run's are never in memory together."""
+        names = sorted(self.profile.workers)
+        for first in range(0, len(names), _WORKERS_AT_ONCE):
+            yield self.events_of(names[first : first + _WORKERS_AT_ONCE])

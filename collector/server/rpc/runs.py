@@ -1,0 +1,73 @@
+"""The calls that list and manage runs: their settings, captures, snapshots and deletion."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from google.protobuf.message import Message
+
+from collector.model.errors import InputError, NotFoundError
+from collector.proto.v1 import admin_pb2, query_pb2
+from collector.proto.v1.ingest_pb2 import RunSettings, StepRange
+from collector.proto.v1.journal_pb2 import Deletion, Record
+from collector.proto.v1.sampling_pb2 import CaptureRequest
+from collector.server.background.sampling import capture
+from collector.server.background.snapshotter import Snapshotter
+from collector.server.engine import Engine
+
+
+class RunCalls:
+    def __init__(self, engine: Engine, snapshotter: Snapshotter) -> None:
+        self._engine = engine
+        self._snapshotter = snapshotter
+
+    def handlers(self) -> dict[type[Message], Callable[[Any], Any]]:
+        return {
+            query_pb2.ListRunsRequest: self._list_runs,
+            query_pb2.GetSettingsRequest: self._get_settings,
+            query_pb2.ListSnapshotsRequest: self._list_snapshots,
+            query_pb2.FetchSnapshotRequest: self._fetch_snapshot,
+            admin_pb2.UpdateSettingsRequest: self._update_settings,
+            admin_pb2.TakeSnapshotRequest: self._take_snapshot,
+            admin_pb2.DeleteRunRequest: self._delete_run,
+            CaptureRequest: self._capture,
+        }
+
+    async def _list_runs(self, request: query_pb2.ListRunsRequest) -> query_pb2.ListRunsResponse:
+        return await self._engine.list_runs()
+
+    async def _get_settings(self, request: query_pb2.GetSettingsRequest) -> RunSettings:
+        run = await self._engine.current(request.run)
+        return run.settings.message
+
+    async def _list_snapshots(self, request: query_pb2.ListSnapshotsRequest) -> query_pb2.ListSnapshotsResponse:
+        await self._engine.current(request.run)
+        return query_pb2.ListSnapshotsResponse(snapshots=await self._snapshotter.stored(request.run))
+
+    async def _fetch_snapshot(self, request: query_pb2.FetchSnapshotRequest) -> AsyncIterator[query_pb2.Chunk]:
+        await self._engine.current(request.run)
+        async for chunk in self._snapshotter.fetch(request):
+            yield chunk
+
+    async def _update_settings(self, request: admin_pb2.UpdateSettingsRequest) -> RunSettings:
+        await self._engine.current(request.run)
+        if request.HasField("overhead_budget") and not 0 < request.overhead_budget <= 1:
+            raise InputError(f"overhead_budget is a share above 0 and at most 1, not {request.overhead_budget}")
+        await self._engine.append(Record(settings=request))
+        return self._engine.run(request.run).settings.message
+
+    async def _take_snapshot(self, request: admin_pb2.TakeSnapshotRequest) -> admin_pb2.TakeSnapshotResponse:
+        async with self._engine.query_slot(request.run):
+            return await self._snapshotter.take(request.run)
+
+    async def _delete_run(self, request: admin_pb2.DeleteRunRequest) -> admin_pb2.DeleteRunResponse:
+        try:
+            await self._engine.current(request.run)
+        except NotFoundError:  # in a cluster, a deletion that failed halfway leaves the run in some partitions
+            listing = await self._engine.backend.list_runs()
+            if request.run not in {run.name for run in listing.runs}:
+                raise
+        await self._snapshotter.delete(Deletion(run=request.run))
+        return admin_pb2.DeleteRunResponse()
+
+    async def _capture(self, request: CaptureRequest) -> StepRange:
+        return await capture(self._engine, request.run, request.steps)
