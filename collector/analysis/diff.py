@@ -1,6 +1,6 @@
 """How the ops and the step time of two selections differ, per step."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from collector.model.units import duration, percent_change
 from collector.proto.v1.diagnosis_pb2 import DiffRequest, DiffResponse, DiffRow
 from collector.proto.v1.query_pb2 import Coverage, Selector
 
+_LARGEST = 2**63 - 1
 _NAMES: Mapping[int, Callable[[Op], str]] = {
     DiffRequest.BY_TYPE: lambda op: op.type_or_name,
     DiffRequest.BY_OP: lambda op: op.path,
@@ -23,6 +24,8 @@ _NAMES: Mapping[int, Callable[[Op], str]] = {
 
 
 class Cost(NamedTuple):
+    """Means over profiled steps."""
+
     self_ns: float = 0
     runs: float = 0
 
@@ -35,38 +38,38 @@ class Side(NamedTuple):
     coverage: Coverage
 
 
-def diff(before: Profile, after: Profile, request: DiffRequest) -> DiffResponse:
-    """Both profiles are already selected, and have their history."""
-    sides = side_of(before, request.before.selector, request.by), side_of(after, request.after.selector, request.by)
-    return compare(*sides, request.limit)
-
-
 def side_of(profile: Profile, selector: Selector, by: int) -> Side:
+    """The profile is already selected, and has its steps."""
     if by not in _NAMES:
         raise InputError(f"by is {by}; use BY_TYPE, BY_OP or BY_SCOPE")
-    totals, steps = profile.totals(), _profiled_steps(profile, selector)
+    totals = profile.totals()
+    steps = _profiled_steps(profile, selector)
     if len(totals) and not steps:
         profile = profile.noting("the ops belong to no step, so each worker's totals count as one")
         steps = len(profile.workers)
-    sums: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+
+    self_ns_by_name: Counter[str] = Counter()
+    runs_by_name: Counter[str] = Counter()
     columns = totals.op_ids.tolist(), totals["self_ns"].tolist(), totals["count"].tolist()
     for op_id, self_ns, count in zip(*columns, strict=True):
-        entry = sums[_NAMES[by](profile.op(op_id))]
-        entry[0] += self_ns
-        entry[1] += count
-    times = StepTimes.of(profile.steps)
-    return Side(
-        {name: Cost(self_ns / steps, count / steps) for name, (self_ns, count) in sums.items()},
-        {kind: float(np.median(times.duration_ns[times.profiled == kind])) for kind in set(times.profiled.tolist())},
-        profile.coverage(),
-    )
+        name = _NAMES[by](profile.op(op_id))
+        self_ns_by_name[name] += self_ns
+        runs_by_name[name] += count
+    costs = {name: Cost(self_ns_by_name[name] / steps, runs_by_name[name] / steps) for name in runs_by_name}
+    return Side(costs, _median_step_ns(profile), profile.coverage())
 
 
 def compare(before: Side, after: Side, limit: int) -> DiffResponse:
     response = DiffResponse(before=before.coverage, after=after.coverage)
+    sentences = []
+
     # Profiling slows a step, so like is compared with like, and steps that were left alone if possible.
-    if alike := before.step_ns.keys() & after.step_ns.keys():
-        response.step.CopyFrom(_row("step", *(Cost(side.step_ns[min(alike)], 1) for side in (before, after))))
+    on_both_sides = before.step_ns.keys() & after.step_ns.keys()
+    if on_both_sides:
+        profiled = False not in on_both_sides
+        response.step.CopyFrom(_row("step", Cost(before.step_ns[profiled], 1), Cost(after.step_ns[profiled], 1)))
+        sentences.append(f"A step {_went(response.step)}.")
+
     if before.costs and after.costs:
         names = before.costs.keys() | after.costs.keys()
         rows = [_row(name, before.costs.get(name), after.costs.get(name)) for name in names]
@@ -74,14 +77,23 @@ def compare(before: Side, after: Side, limit: int) -> DiffResponse:
         response.rows.extend(rows[: limit or None])
         response.total_rows = len(rows)
         response.ops.CopyFrom(_row("ops", _total(before), _total(after)))
+        sentences.append(f"The ops' time in a step {_went(response.ops)}.")
     else:
-        label, side = ("after", after) if before.costs else ("before", before)
-        if not alike:
-            raise InputError("; ".join([f"nothing to compare: the {label} side has no ops", *side.coverage.notes]))
-        getattr(response, label).notes.append("it has no ops, so only step times are compared")
-    parts = [(text, getattr(response, name)) for name, text in (("step", "A step"), ("ops", "The ops' time in a step"))]
-    response.sentence = " ".join(f"{text} {_went(row)}." for text, row in parts if row.name)
+        label, without_ops = ("after", response.after) if before.costs else ("before", response.before)
+        if not on_both_sides:
+            raise InputError("; ".join([f"nothing to compare: the {label} side has no ops", *without_ops.notes]))
+        without_ops.notes.append("it has no ops, so only step times are compared")
+
+    response.sentence = " ".join(sentences)
     return response
+
+
+def _median_step_ns(profile: Profile) -> dict[bool, float]:
+    times = StepTimes.of(profile.steps)
+    return {
+        profiled: float(np.median(times.duration_ns[times.profiled == profiled]))
+        for profiled in set(times.profiled.tolist())
+    }
 
 
 def _profiled_steps(profile: Profile, selector: Selector) -> int:
@@ -94,13 +106,19 @@ def _profiled_steps(profile: Profile, selector: Selector) -> int:
 
 
 def _total(side: Side) -> Cost:
-    return Cost(*(sum(column) for column in zip(*side.costs.values(), strict=True)))
+    costs = side.costs.values()
+    return Cost(self_ns=sum(cost.self_ns for cost in costs), runs=sum(cost.runs for cost in costs))
 
 
 def _row(name: str, before: Cost | None, after: Cost | None) -> DiffRow:
-    status = "appeared" if before is None else "went" if after is None else ""
-    before, after = before or Cost(), after or Cost()
-    before_ns, after_ns = (min(round(cost.self_ns), 2**63 - 1) for cost in (before, after))
+    """A side is None where the op did not run."""
+    status = ""
+    if before is None:
+        status, before = "appeared", Cost()
+    if after is None:
+        status, after = "went", Cost()
+    before_ns = min(round(before.self_ns), _LARGEST)
+    after_ns = min(round(after.self_ns), _LARGEST)
     return DiffRow(
         name=name,
         before_ns=before_ns,

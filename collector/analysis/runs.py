@@ -5,7 +5,7 @@ from collector.proto.v1.query_pb2 import RunSummary
 
 
 def summarize(name: str, profile: Profile) -> RunSummary:
-    counts = {name: worker.counts for name, worker in profile.workers.items()}
+    counts = {worker_name: worker.counts for worker_name, worker in profile.workers.items()}
     failures = [(own.last_failure, worker) for worker, own in counts.items() if own.failed]
     summary = RunSummary(
         name=name,
@@ -20,6 +20,7 @@ def summarize(name: str, profile: Profile) -> RunSummary:
         last_seen_ns=max((own.last_seen_ns for own in counts.values()), default=0),
     )
     if failures:
-        (_, description), worker = max(failures)
+        latest_failure, worker = max(failures)
+        _, description = latest_failure
         summary.last_failure = f"{worker}, {description}"
     return summary

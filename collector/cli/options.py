@@ -1,9 +1,10 @@
 """The arguments and flags that many commands share."""
 
+import inspect
 from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -71,3 +72,10 @@ def selector(
             except InputError as error:
                 raise typer.BadParameter(str(error), param_hint=flag) from None
     return chosen
+
+
+def set_parameters(function: Any, parameters: Sequence[inspect.Parameter]) -> None:
+    """Typer makes a command's arguments and flags of these."""
+    by_keyword = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    function.__signature__ = inspect.Signature(by_keyword)
+    function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -9,9 +9,9 @@ import typer
 from google.protobuf.descriptor import FieldDescriptor
 
 from collector.cli import options
-from collector.cli.options import Format
+from collector.cli.options import Format, set_parameters
 from collector.cli.output import note, print_coverage, print_rows, print_sentences
-from collector.cli.source import Source, set_parameters, with_source
+from collector.cli.source import Source, with_source
 from collector.present.rows import keys_of
 from collector.queries.query import Flag, Query, Request, Response
 

@@ -1,7 +1,7 @@
 """`opcollector report`."""
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -11,6 +11,7 @@ from collector.cli import options
 from collector.cli.output import note, print_coverage, print_rows, terminal_width
 from collector.cli.source import Source, with_source
 from collector.model.units import safe
+from collector.present.rows import Row, row_of
 from collector.proto.v1.reports_pb2 import GetReportRequest, Rates, ReportRow, ReportSection
 from collector.queries.report import REPORT
 
@@ -19,10 +20,20 @@ app = typer.Typer()
 _TEXT_LIMIT = 20
 _FIGURES = ("cycles", "flops", "transcendentals", "bytes_accessed", "optimal_ns")
 _KEYS = ("name", "type", "scope", "section", "count", "self_ns", *_FIGURES, "bound")
+
+
+class _Rate(NamedTuple):
+    field: str
+    label: str
+    scale: float
+    unit: str
+    if_unknown: str
+
+
 _RATES = (
-    ("clock_ghz", "clock", 1, "GHz", "no cycles; give --clock-ghz"),
-    ("peak_flops_per_second", "peak compute", 1e12, "TFLOP/s", "no compute roof; give --peak-tflops"),
-    ("peak_bytes_per_second", "peak memory", 1e9, "GB/s", "no memory roof; give --peak-gbps"),
+    _Rate("clock_ghz", "clock", 1, "GHz", "no cycles; give --clock-ghz"),
+    _Rate("peak_flops_per_second", "peak compute", 1e12, "TFLOP/s", "no compute roof; give --peak-tflops"),
+    _Rate("peak_bytes_per_second", "peak memory", 1e9, "GB/s", "no memory roof; give --peak-gbps"),
 )
 
 
@@ -68,17 +79,20 @@ def _text(section: ReportSection, limit: int) -> str:
     # A file or a pipe gets whole names only on request: a kernel's can have 900 characters.
     width = terminal_width() if limit or sys.stdout.isatty() else 0
     heading, body = format_section(section, limit=limit, width=width).split("\n", 1)
-    rates = [
-        f"  {label}: {getattr(section.rates, field) / scale:g} {unit} ({safe(section.sources[field])})"
-        if field in section.sources
-        else f"  {label}: unknown, so {remedy}"
-        for field, label, scale, unit, remedy in _RATES
-    ]
-    return "\n".join([heading, *rates, body])
+    return "\n".join([heading, *(_rate_line(section, rate) for rate in _RATES), body])
 
 
-def _record(section: ReportSection, row: ReportRow) -> dict[str, object]:
-    """An unknown figure is None."""
-    record: dict[str, object] = {key: section.name if key == "section" else getattr(row, key) for key in _KEYS}
-    known = {field.name: value for field, value in row.ListFields()}
-    return record | {key: round(known[key]) if key in known else None for key in _FIGURES}
+def _rate_line(section: ReportSection, rate: _Rate) -> str:
+    if rate.field not in section.sources:
+        return f"  {rate.label}: unknown, so {rate.if_unknown}"
+    value = getattr(section.rates, rate.field) / rate.scale
+    return f"  {rate.label}: {value:g} {rate.unit} ({safe(section.sources[rate.field])})"
+
+
+def _record(section: ReportSection, row: ReportRow) -> Row:
+    """Figures are whole numbers, or None where they are unknown."""
+    values = row_of(row) | {"section": section.name}
+    for key in _FIGURES:
+        if values[key] is not None:
+            values[key] = round(values[key])
+    return {key: values[key] for key in _KEYS}

@@ -96,5 +96,8 @@ def _describe(parts: "Sequence[Part]") -> str:
         "op": sum(len(recording.ops) for recording in recordings),
         "row": sum(len(db.metrics_db) for recording in recordings for _, db in recording.op_metrics),
     }
-    figures = (f"{count:,} {noun}{'s' * (count > 1)}" for noun, count in counts.items() if count)
-    return ", ".join([f"worker {workers[0]}" if len(workers) == 1 else f"{len(workers):,} workers", *figures])
+    figures = [f"worker {workers[0]}" if len(workers) == 1 else f"{len(workers):,} workers"]
+    for noun, count in counts.items():
+        if count:
+            figures.append(f"1 {noun}" if count == 1 else f"{count:,} {noun}s")
+    return ", ".join(figures)

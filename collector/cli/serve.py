@@ -9,6 +9,7 @@ import typer
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
+from collector.cli.options import set_parameters
 from collector.server.settings import Settings, load_settings
 
 app = typer.Typer()
@@ -35,17 +36,35 @@ def serve(config: Path | None = None, **flags: Any) -> None:
 
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
-    default, metavar = field.default, "FILE" if "Path" in str(field.annotation) and not field.default else "VALUE"
+    """Values stay text here, since the settings parse them as they do variables."""
+    default = field.default
     if field.annotation is ByteSize:
-        default, metavar = ByteSize(default).human_readable().replace(".0", ""), "SIZE"
+        default = ByteSize(default).human_readable().replace(".0", "")
     option = typer.Option(
         "--" + name.replace("_", "-"),
         help=f"{field.description} Default: {default}." if default else field.description,
-        metavar=None if field.annotation is bool else metavar,
+        metavar=_metavar(field),
         show_default=False,
-        rich_help_panel=next((panel for panel, starts in _PANELS.items() if name.startswith(starts)), None),
+        rich_help_panel=_panel(name),
     )
-    return _parameter(name, Annotated[(bool | None) if field.annotation is bool else (str | None), option])
+    kind = bool if field.annotation is bool else str
+    return _parameter(name, Annotated[kind | None, option])
+
+
+def _metavar(field: FieldInfo) -> str | None:
+    if field.annotation is bool:
+        return None
+    if field.annotation is ByteSize:
+        return "SIZE"
+    is_optional_path = "Path" in str(field.annotation) and not field.default
+    return "FILE" if is_optional_path else "VALUE"
+
+
+def _panel(name: str) -> str | None:
+    for panel, prefixes in _PANELS.items():
+        if name.startswith(prefixes):
+            return panel
+    return None
 
 
 def _parameter(name: str, annotation: object) -> inspect.Parameter:
@@ -53,10 +72,6 @@ def _parameter(name: str, annotation: object) -> inspect.Parameter:
 
 
 _config = typer.Option("--config", metavar="FILE", envvar="OPCOLLECTOR_CONFIG", help="A TOML file of settings.")
-_parameters = [
-    _parameter("config", Annotated[Path | None, _config]),
-    *(_flag(*f) for f in Settings.model_fields.items()),
-]
-serve.__signature__ = inspect.Signature(_parameters)  # type: ignore[attr-defined]
-serve.__annotations__ = {parameter.name: parameter.annotation for parameter in _parameters}
+_flags = [_flag(name, field) for name, field in Settings.model_fields.items()]
+set_parameters(serve, [_parameter("config", Annotated[Path | None, _config]), *_flags])
 app.command()(serve)

@@ -111,12 +111,5 @@ def with_source(command: Callable[..., None]) -> Callable[..., None]:
         command(source=source, **arguments)
 
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "source"]
-    set_parameters(wrapper, [*own, *shared.values()])
+    options.set_parameters(wrapper, [*own, *shared.values()])
     return wrapper
-
-
-def set_parameters(function: Any, parameters: Sequence[inspect.Parameter]) -> None:
-    """Typer makes a command's arguments and flags of these."""
-    by_keyword = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
-    function.__signature__ = inspect.Signature(by_keyword)
-    function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -47,7 +47,7 @@ def write_csv(rows: Sequence[Row], out: TextIO, keys_if_empty: Iterable[str] = (
 def csv_cell(value: object) -> object:
     """A list or a mapping is JSON. An apostrophe keeps a spreadsheet from running text as a formula."""
     if isinstance(value, list | dict):
-        return safe(json.dumps(value, ensure_ascii=False))
+        return json.dumps(value)  # in ASCII, so that it holds no control character
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith(_FORMULA_STARTS):

@@ -80,7 +80,8 @@ class Backend(Protocol):
 
 class LocalBackend:
     def __init__(self, follower: Follower, settings: Settings) -> None:
-        self._follower, self._settings = follower, settings
+        self._follower = follower
+        self._settings = settings
         self.unready_reason = ""
 
     @property
@@ -123,8 +124,17 @@ class LocalBackend:
         return await self._follower.load(run, selector, tiers)
 
     async def list_runs(self) -> ListRunsResponse:
-        profiles = {name: run.profile() for name, run in sorted(self._follower.fold.settled().runs.items())}
-        return ListRunsResponse(runs=await asyncio.to_thread(lambda: [summarize(*run) for run in profiles.items()]))
+        runs = self._follower.fold.settled().runs
+        profiles = {name: runs[name].profile() for name in sorted(runs)}
+        summaries = await asyncio.to_thread(lambda: [summarize(name, profile) for name, profile in profiles.items()])
+        return ListRunsResponse(runs=summaries)
+
+    async def record_limits(self) -> None:
+        """Changed limits go through the journal, so that a replay folds each record under the limits of its time."""
+        bounds = self._follower.fold.settled().bounds
+        wanted = FoldLimits(max_ops_per_run=self._settings.max_ops_per_run, max_series=self._settings.max_series)
+        if bounds.max_ops != wanted.max_ops_per_run or bounds.series.limit != wanted.max_series:
+            await self.append([Record(arrival_ns=time.time_ns(), limits=wanted)])
 
     async def maintain(self) -> None:
         """Writes checkpoints, watches the free space, and after a failed write finds out when writing works again."""
@@ -141,7 +151,8 @@ class LocalBackend:
                     await asyncio.wait_for(follower.checkpoint_due.wait(), min(interval, 1))
 
     async def check_storage(self, *, checkpoint: bool) -> None:
-        free, wanted = shutil.disk_usage(self._settings.data_dir).free, self._settings.min_free_bytes
+        free = shutil.disk_usage(self._settings.data_dir).free
+        wanted = self._settings.min_free_bytes
         if free < wanted:
             self._report(f"its disk has {free} bytes free, less than min_free_bytes ({wanted})")
             return
@@ -173,8 +184,8 @@ async def open_local(
         start = await asyncio.to_thread(checkpoints.load)
         archive = stack.enter_context(closing(Archive(directory.history, settings.budgets)))
         thread = stack.enter_context(ThreadPoolExecutor(1, "archive"))
-        given_up = directory.journal.is_dir() and not any(directory.journal.iterdir()) and not checkpoints.damaged
-        if given_up and archive.position > start.position:
+        journal_was_emptied = directory.journal.is_dir() and not any(directory.journal.iterdir())
+        if journal_was_emptied and not checkpoints.damaged and archive.position > start.position:
             start.position = archive.position  # or new entries would pass for ones that the archive has already
             await checkpoints.save(start.position, Packed(start))
         try:
@@ -186,10 +197,7 @@ async def open_local(
         backend = LocalBackend(follower, settings)
         following = await stack.enter_async_context(tasks.running(follower.follow()))
         await tasks.unless_failed(follower.passed(await journal.end()))
-        bounds = follower.fold.settled().bounds
-        if (bounds.max_ops, bounds.series.limit) != (settings.max_ops_per_run, settings.max_series):
-            limits = FoldLimits(max_ops_per_run=settings.max_ops_per_run, max_series=settings.max_series)
-            await backend.append([Record(arrival_ns=time.time_ns(), limits=limits)])
+        await backend.record_limits()
         await backend.check_storage(checkpoint=False)
         async with tasks.running(backend.maintain()):
             yield backend

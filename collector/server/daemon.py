@@ -47,26 +47,31 @@ _DRAIN_SECONDS = 1
 
 async def serve(settings: Settings) -> None:
     """Runs until SIGTERM or SIGINT. Raises InputError or StorageError if the daemon cannot start."""
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     # A query has a thread of its own, and its loading may take a second one.
     loop.set_default_executor(ThreadPoolExecutor(2 * settings.max_queries + 8))
     tune_process()
     check_settings(settings)
-    access, tasks = Access(settings, os.environ), Tasks()
+    access = Access(settings, os.environ)
+    tasks = Tasks()
 
     async with AsyncExitStack() as stack:
         directory = stack.enter_context(open_directory(settings.data_dir))
         _bind("--listen", settings.listen).close()  # gRPC's own refusal gives no cause, and takes several lines
         http_socket = stack.enter_context(_bind("--http-listen", settings.http_listen))
         files = SnapshotFiles(directory.snapshots, keep=settings.snapshots_kept, budget_bytes=settings.snapshot_bytes)
-        member = await stack.enter_async_context(join(directory, files, settings, tasks)) if settings.nats else None
-        backend = (
-            member.backend if member else await stack.enter_async_context(open_local(directory, files, settings, tasks))
-        )
-        engine = Engine(backend, settings)
-        snapshotter = member.snapshotter(engine) if member else Snapshotter(engine, files)
+        member = None
+        if settings.nats:
+            member = await stack.enter_async_context(join(directory, files, settings, tasks))
+            engine = Engine(member.backend, settings)
+            snapshotter = member.snapshotter(engine)
+        else:
+            backend = await stack.enter_async_context(open_local(directory, files, settings, tasks))
+            engine = Engine(backend, settings)
+            snapshotter = Snapshotter(engine, files)
         async with AsyncExitStack() as serving:
             await serving.enter_async_context(_serving_http(engine, snapshotter, access, http_socket))
             port = await serving.enter_async_context(_serving_grpc(engine, snapshotter, access, tasks, member))
@@ -147,26 +152,30 @@ async def _serving_grpc(
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([*services.RIGHTS, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
-    async def report_health() -> None:
-        """As /readyz does. Queries are answered in any case."""
-        status, was_ready = health_pb2.HealthCheckResponse, True
-        for service in services.RIGHTS:
-            await checks.set(service, status.SERVING)
-        while True:
-            if (ready := not engine.unready_reason) != was_ready:
-                for service in ("", services.INGEST):
-                    await checks.set(service, status.SERVING if ready else status.NOT_SERVING)
-            was_ready = ready
-            await asyncio.sleep(0.2)
-
-    address, tls = engine.settings.listen, access.grpc_tls()
+    address = engine.settings.listen
+    tls = access.grpc_tls()
     try:
         port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     except RuntimeError:
         raise InputError(f"cannot listen on {address} (--listen): it is already in use") from None
-    async with tasks.running(report_health()):
+    async with tasks.running(_report_health(checks, engine)):
         await server.start()
         try:
             yield port
         finally:
             await server.stop(_DRAIN_SECONDS)
+
+
+async def _report_health(checks: health.aio.HealthServicer, engine: Engine) -> None:
+    """Ingest, and the daemon as a whole, are serving when /readyz says so. Queries are answered in any case."""
+    status = health_pb2.HealthCheckResponse
+    for service in services.RIGHTS:
+        await checks.set(service, status.SERVING)
+    was_ready = True
+    while True:
+        ready = not engine.unready_reason
+        if ready != was_ready:
+            for service in ("", services.INGEST):
+                await checks.set(service, status.SERVING if ready else status.NOT_SERVING)
+        was_ready = ready
+        await asyncio.sleep(0.2)

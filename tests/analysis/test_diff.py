@@ -2,13 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from collector.analysis.diff import diff
 from collector.model.errors import InputError
 from collector.model.ops import Op
-from collector.model.selection import select
 from collector.proto.v1.diagnosis_pb2 import DiffRequest, DiffSide
 from collector.proto.v1.query_pb2 import Selector
 from tests.analysis.diagnosis.runs import GAP, HEAD, MS, NORM, run_with, slow
+from tests.queries.asking import diff
 
 
 def changes(response):
@@ -17,7 +16,7 @@ def changes(response):
 
 def within(profile, before, after):
     request = DiffRequest(before=DiffSide(selector=before), after=DiffSide(selector=after))
-    return diff(select(profile, before, 0), select(profile, after, 0), request)
+    return diff(profile, profile, request)
 
 
 @pytest.mark.parametrize(

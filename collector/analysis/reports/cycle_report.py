@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from collector.model.errors import InputError
+from collector.model.text import shorten
 
 MIN_CLOCK_RATE_GHZ = 1e-9
 _TOP_OPS_OF_A_CATEGORY = 3
@@ -215,9 +216,7 @@ def _category_table(
 def _named(start: str, name: str, width: int) -> str:
     """`start` and `name`, whose middle gives way: both ends of a kernel's name or a scope path tell something."""
     room = max(width - len(start), 24)
-    if width and len(name) > room:
-        name = name[: room // 2] + "…" + name[room // 2 + 1 - room :]
-    return start + name
+    return start + (shorten(name, room) if width else name)
 
 
 def _ops(count: int) -> str:

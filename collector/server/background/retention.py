@@ -20,7 +20,8 @@ async def expire_runs(engine: Engine, snapshotter: Snapshotter) -> None:
     while seconds := engine.settings.retention_days * 86400:
         await asyncio.sleep(min(seconds / 4, 60))
         cutoff_ns = time.time_ns() - int(seconds * 1e9)
-        for name in [name for name, run in engine.runs.items() if run.changed_ns <= cutoff_ns]:
+        idle_runs = [name for name, run in engine.runs.items() if run.changed_ns <= cutoff_ns]
+        for name in idle_runs:
             with suppress(UnavailableError, NotFoundError):  # or deleted meanwhile
                 await snapshotter.delete(Deletion(run=name, unless_seen_after_ns=cutoff_ns))
                 log.info("expired a run", run=name)

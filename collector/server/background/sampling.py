@@ -40,7 +40,8 @@ async def keep_budgets(engine: Engine) -> None:
     while True:
         began = time.monotonic()
         seen = {name: news for name, news in seen.items() if name in engine.runs}
-        for name, news in [(name, _news(run)) for name, run in engine.runs.items()]:
+        news_by_run = {name: _news(run) for name, run in engine.runs.items()}
+        for name, news in news_by_run.items():
             if news is not None and news != seen.get(name):
                 try:
                     await _adjust(engine, name)
@@ -66,6 +67,7 @@ def _news(run: RunState) -> object:
 
 async def _adjust(engine: Engine, run: str) -> None:
     settings = engine.run(run).settings
-    if change := await engine.compute(run, None, Tier.STEPS, lambda profile: new_rate(profile, settings)):
-        rate = SamplingRate(from_step=change[0], rate=change[1])
-        await engine.append(Record(sampling=SamplingChange(run=run, rate=rate)))
+    change = await engine.compute(run, None, Tier.STEPS, lambda profile: new_rate(profile, settings))
+    if change:
+        from_step, rate = change
+        await engine.append(Record(sampling=SamplingChange(run=run, rate=SamplingRate(from_step=from_step, rate=rate))))

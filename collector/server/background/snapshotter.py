@@ -25,11 +25,12 @@ class Snapshotter:
     """One at a time, so that memory holds the events of one run and a deletion finds none half written."""
 
     def __init__(self, engine: Engine, files: SnapshotFiles) -> None:
-        self._engine, self.files = engine, files
+        self._engine = engine
+        self.files = files
         self._lock = asyncio.Lock()
         self.failures = 0
         self._written_ns = {run: stored[-1].time_ns for run in engine.runs if (stored := files.of_run(run))}
-        self._holds_up_to_ns = dict(self._written_ns)
+        self._holds_up_to_ns = dict(self._written_ns)  # the `changed_ns` of each run as of its newest snapshot
 
     @property
     def written_ns(self) -> dict[str, int]:
@@ -51,7 +52,8 @@ class Snapshotter:
 
     async def take(self, run: str) -> TakeSnapshotResponse:
         async with self._lock:
-            changed_ns, time_ns = self._engine.run(run).changed_ns, time.time_ns()
+            changed_ns = self._engine.run(run).changed_ns
+            time_ns = time.time_ns()
             try:
                 profile = await self._engine.backend.load(run, Selector(), Tier.CORES | Tier.STEPS | Tier.EVENTS)
                 if profile.partial:

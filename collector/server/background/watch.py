@@ -88,10 +88,12 @@ class Watch(Collector):
                 except Exception:  # an answer that nobody asked for must not take ingest down with it
                     log.exception("cannot diagnose", run=name)
             spent = time.monotonic() - began
-            await asyncio.sleep(max(_INTERVAL_SECONDS, min(spent * _REST_PER_WORK, _AMPLE_REST_SECONDS + 2 * spent)))
+            rest = min(spent * _REST_PER_WORK, _AMPLE_REST_SECONDS + 2 * spent)
+            await asyncio.sleep(max(rest, _INTERVAL_SECONDS))
 
     async def _look(self, name: str, watched: _Watched) -> None:
-        state, now_ns = self._engine.run(name), time.time_ns()
+        state = self._engine.run(name)
+        now_ns = time.time_ns()
         changed_ns = state.changed_ns
         if changed_ns == watched.changed_ns and not _silence_is_news(state, watched.looked_ns, now_ns):
             return
@@ -121,14 +123,16 @@ def worth_its_cost(state: RunState, slower: Regression) -> bool:
 
     Captures for small rises, which a drifting machine causes often, then cost at most what the budget does.
     """
-    rate = state.settings.rates[-1][1] if state.settings.rates else 0
+    _, rate = state.settings.rates[-1] if state.settings.rates else (0, 0.0)
     counts = [worker.counts for worker in state.workers.values()]
     cost_is_known = rate and any(own.profiled for own in counts)
     if slower.after_ns >= _URGENT_RATIO * slower.before_ns or not cost_is_known:
         return True
     steps = max((own.finished for own in counts), default=0)
     if state.settings.captures:
-        steps = min(steps, max((own.last_step for own in counts), default=0) - state.settings.captures[-1][1])
+        _, last_captured = state.settings.captures[-1]
+        last_step = max((own.last_step for own in counts), default=0)
+        steps = min(steps, last_step - last_captured)
     return steps * rate >= CAPTURED_STEPS
 
 
@@ -139,7 +143,7 @@ def _regressions(profile: Profile) -> tuple[RegressionsResponse, Regression | No
 def _count(workers: StragglersResponse, regressions: RegressionsResponse) -> dict[str, int]:
     silent = sum(row.cause == "silent" for row in workers.workers)
     slow = sum(row.straggler for row in workers.workers) - silent
-    return dict(zip(_COUNTS, (slow, silent, len(regressions.regressions)), strict=True))
+    return {"stragglers": slow, "silent_workers": silent, "open_regressions": len(regressions.regressions)}
 
 
 def _silence_is_news(state: RunState, looked_ns: int, now_ns: int) -> bool:

@@ -42,8 +42,10 @@ class ClusterBackend:
     """See `Backend`. An append returns once NATS has the records; it is the queries that wait for the folds."""
 
     def __init__(self, shard: Shard, peers: Peers) -> None:
-        self.shard, self.peers = shard, peers
-        self._writer, self._partitions = Writer(shard), len(shard.dependencies.journals)
+        self.shard = shard
+        self.peers = peers
+        self._writer = Writer(shard)
+        self._partitions = len(shard.dependencies.journals)
         self._heard: dict[tuple[int, ...], dict[str, Activity]] = {}  # by the partitions of one holder
         self._surveying = asyncio.Lock()
         self.runs = _OwnRuns(shard)
@@ -80,9 +82,10 @@ class ClusterBackend:
 
     def missing_ops(self, batch: Batch) -> list[int]:
         """Every partition has all definitions, so any one can tell, wherever the batch is folded."""
-        run, missing = self.known_runs.get(batch.run), set()
+        run = self.known_runs.get(batch.run)
         if run is None:
             return []
+        missing = set()
         table = run.table
         for events in batch.events:
             ids = np.frombuffer(events.op_ids, "<u8")
@@ -109,7 +112,8 @@ class ClusterBackend:
         parts, notes = await self._gather(PeerRequest(load=load))
         profiles = [part.profile for part in parts if part.profile]
         if not profiles:
-            raise NotFoundError("; ".join([f"there is no run {run!r}", *(notes or ["`opcollector runs` lists them"])]))
+            hint = "; ".join(notes) or "`opcollector runs` lists them"
+            raise NotFoundError(f"there is no run {run!r}; {hint}")
         profile = await in_thread(lambda: merge_profiles(profiles))
         if notes:
             await in_thread(lambda: _check_reached(profile, selector, notes))
@@ -134,13 +138,13 @@ class ClusterBackend:
     async def survey(self) -> None:
         """Brings `runs` up to date. Of a shard that is away, what was last heard stands."""
         async with self._surveying:
-            names, holders = list(self.runs), self.peers.holders()
+            names = list(self.runs)
+            holders = self.peers.holders()
             changed: set[str] = set()
-            self._heard = {
-                key: {name: heard[name] for name in names if name in heard}
-                for key in map(tuple, holders.values())
-                for heard in [self._heard.get(key, {})]
-            }
+            heard_before, self._heard = self._heard, {}
+            for partitions in holders.values():  # holders and runs that are gone are forgotten
+                heard = heard_before.get(tuple(partitions), {})
+                self._heard[tuple(partitions)] = {name: heard[name] for name in names if name in heard}
 
             async def hear(holder: Holder, partitions: list[int]) -> None:
                 heard = self._heard[tuple(partitions)]
@@ -151,7 +155,7 @@ class ClusterBackend:
                     changed.update(part.activities)
 
             if names:
-                await all_of([hear(*held) for held in holders.items()])
+                await all_of([hear(holder, partitions) for holder, partitions in holders.items()])
             overviews = {name: own for name, own in self.runs.overviews.items() if name in self.runs}
             for name in changed:
                 overviews[name] = overview_of([heard[name] for heard in self._heard.values() if name in heard])
@@ -198,7 +202,8 @@ class ClusterBackend:
         return part
 
     def _named(self, partitions: Sequence[int]) -> str:
-        return f"partition{'s' * (len(partitions) > 1)} {', '.join(map(str, partitions))} (of {self._partitions})"
+        noun = "partitions" if len(partitions) > 1 else "partition"
+        return f"{noun} {', '.join(map(str, partitions))} (of {self._partitions})"
 
 
 def _check_reached(profile: Profile, selector: Selector, notes: Sequence[str]) -> None:
@@ -223,7 +228,8 @@ class _OwnRuns(Mapping[str, RunState]):
         known = self._shard.known_runs[name]
         if not self._at_home(name):
             raise KeyError(name)
-        return replace(self.overviews.get(name) or RunState(changed_ns=known.changed_ns), settings=known.settings)
+        overview = self.overviews.get(name) or RunState(changed_ns=known.changed_ns)
+        return replace(overview, settings=known.settings)
 
     def __iter__(self) -> Iterator[str]:
         return filter(self._at_home, self._shard.known_runs)

@@ -44,9 +44,12 @@ class Interceptor(grpc.aio.ServerInterceptor):
             return _refusing(grpc.StatusCode.UNAUTHENTICATED, f"the daemon {cause} OPCOLLECTOR_TOKEN")
         if not rights & needed:
             return _refusing(grpc.StatusCode.PERMISSION_DENIED, f"the token lacks the {next(iter(needed)).value} right")
-        if method not in self._handlers and (handler := await continuation(handler_call_details)):
+        if method not in self._handlers:
+            handler = await continuation(handler_call_details)
+            if handler is None:
+                return None  # gRPC answers UNIMPLEMENTED
             self._handlers[method] = _with_statuses(handler, method)
-        return self._handlers.get(method)
+        return self._handlers[method]
 
 
 def _refusing(code: grpc.StatusCode, details: str) -> Any:
@@ -57,7 +60,10 @@ def _refusing(code: grpc.StatusCode, details: str) -> Any:
 
 
 def _with_statuses(handler: Any, method: str) -> Any:
-    kind = f"{'stream' if handler.request_streaming else 'unary'}_{'stream' if handler.response_streaming else 'unary'}"
+    """The same handler, whose errors become status codes."""
+    takes = "stream" if handler.request_streaming else "unary"
+    gives = "stream" if handler.response_streaming else "unary"
+    kind = f"{takes}_{gives}"  # the handler's field that holds its function
     behaviour: Callable[..., Any] = getattr(handler, kind)
 
     def parsed(request: Any) -> Any:
@@ -71,7 +77,8 @@ def _with_statuses(handler: Any, method: str) -> Any:
         if isinstance(error, grpc.aio.AbortError):
             raise error
         if isinstance(error, EXPECTED):
-            await context.abort(statuses(error)[0], str(error)[:_MAX_DETAILS])
+            code, _ = statuses(error)
+            await context.abort(code, str(error)[:_MAX_DETAILS])
         if not context.done():
             log.error("a call failed", method=method, exc_info=error)
             await context.abort(grpc.StatusCode.INTERNAL, "the daemon failed at this call; its log has the cause")

@@ -30,14 +30,16 @@ def _shorten(text: str, width: int = 110) -> str:
 
 
 def _sentence(note: str) -> str:
-    return note[:1].upper() + note[1:] + "." * (not note.endswith("."))
+    capitalized = note[:1].upper() + note[1:]
+    return capitalized.removesuffix(".") + "."
 
 
 def _steps(coverage: Coverage) -> str:
     first, last, steps = coverage.first_step, coverage.last_step, coverage.steps
     if steps < 2:
         return f"step {first}" if steps else "no numbered step"
-    text = f"steps {first} to {last}" if steps == last - first + 1 else f"{steps:,} steps from {first} to {last}"
+    has_no_gaps = steps == last - first + 1
+    text = f"steps {first} to {last}" if has_no_gaps else f"{steps:,} steps from {first} to {last}"
     return f"{text} ({coverage.profiled_steps:,} profiled)" if 0 < coverage.profiled_steps < steps else text
 
 
@@ -64,6 +66,7 @@ _TEMPLATES.filters.update(
     count=units.count,
     number=figures.number,
     percent=figures.percent,
+    percent_change=units.percent_change,
     shorten=_shorten,
     sentence=_sentence,
     steps=_steps,

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from collector.analysis.breakdown import break_down
 from collector.analysis.diagnosis.regressions import find_regressions
 from collector.analysis.diagnosis.stragglers import find_stragglers
-from collector.analysis.diff import diff
 from collector.fold.fold import profile_of
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Kind, Op
 from collector.model.recording import Recording, Step
 from collector.proto.v1.diagnosis_pb2 import DiffRequest
+from tests.queries.asking import diff
 
 OPS = [Op(kind.label, kind=kind) for kind in Kind]
 TIMES = [0, 1, 1000, 10**6, 2**52]
