@@ -91,7 +91,8 @@ def _rate_line(section: ReportSection, rate: _Rate) -> str:
 
 def _record(section: ReportSection, row: ReportRow) -> Row:
     """Figures are whole numbers, or None where they are unknown."""
-    values = row_of(row) | {"section": section.name}
+    values = row_of(row)
+    values["section"] = section.name
     for key in _FIGURES:
         if values[key] is not None:
             values[key] = round(values[key])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from collector.model.errors import InputError
+from collector.model.text import natural_order
 
 # By type, and tried in this order on the name without `.gz`. What a pattern matches is no part of the file's stem.
 _NAMES = {
@@ -85,7 +86,7 @@ def _in_folder(folder: Path, file_type: str | None, note: Callable[[str], None])
     others = []
     for parent, folders, names in os.walk(folder, onerror=fail):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for path in (Path(parent, name) for name in sorted(names, key=_by_numbers) if not name.startswith(".")):
+        for path in (Path(parent, name) for name in sorted(names, key=natural_order) if not name.startswith(".")):
             by_name = _type_by_name(path)
             own_type = by_name if by_name in _DESCRIPTIONS else file_type or by_name
             if own_type and path.is_file():
@@ -104,8 +105,3 @@ def _type_by_name(path: Path) -> str | None:
 
 def _plain_name(path: Path) -> str:
     return path.stem if path.suffix.lower() == ".gz" else path.name
-
-
-def _by_numbers(name: str) -> str:
-    """Sorts `rank-2` before `rank-10`."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)

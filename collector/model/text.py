@@ -8,8 +8,8 @@ def shorten(text: str, width: int, measure: Callable[[str], int] = len) -> str:
     """Cuts out the middle, since long names differ at both ends. `measure` gives the width of a text."""
     if measure(text) <= width:
         return text
-    tail_width = max(width - 1, 0) // 3
-    head_width = max(width - 1, 0) - tail_width
+    head_width = width // 2
+    tail_width = max(width - head_width - 1, 0)
     head = text[:head_width]
     while measure(head) > head_width:
         head = head[:-1]

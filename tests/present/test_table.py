@@ -10,4 +10,4 @@ def test_absent_values_are_blank_lists_have_commas_and_an_empty_optional_column_
 def test_texts_give_way_and_figures_do_not():
     rows = [{"name": "abcdefghijklmnopqrstuvwxyz", "count": 10**15}]
     lines = table_lines(rows, [Column("name", "NAME"), Column("count", "N", str)], 31)
-    assert list(lines)[1] == "abcdefgh…wxyz  1000000000000000"
+    assert list(lines)[1] == "abcdef…uvwxyz  1000000000000000"
