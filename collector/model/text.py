@@ -19,7 +19,7 @@ def shorten(text: str, width: int, measure: Callable[[str], int] = len) -> str:
     return f"{head}…{tail}"
 
 
-def natural_order(name: str) -> list[tuple[int, str]]:
+def natural_order(name: str) -> tuple[list[tuple[int, str]], str]:
     """A sort key that puts rank-2 before rank-10, whatever the case of the letters."""
     key = []
     for place, part in enumerate(re.split(r"([0-9]+)", name.casefold())):
@@ -29,4 +29,4 @@ def natural_order(name: str) -> list[tuple[int, str]]:
             key.append((len(digits), digits))  # as text, since int() refuses thousands of digits
         else:
             key.append((0, part))
-    return key
+    return key, name  # the name settles the order of "A" and "a"

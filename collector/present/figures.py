@@ -7,7 +7,6 @@ from collector.model.units import duration
 from collector.proto.v1.query_pb2 import Coverage
 
 _AGE_UNITS = (("d", 86400), ("h", 3600), ("min", 60))
-_JUST_NOW_SECONDS = 5
 
 
 def number(value: int) -> str:
@@ -31,11 +30,11 @@ def ago(time_ns: int) -> str:
     """A unit is used from two of it on, since "1 h ago" could be nearly twice that."""
     if not time_ns:
         return "never"
-    seconds = (time.time_ns() - time_ns) // 10**9
+    seconds = max(time.time_ns() - time_ns, 0) // 10**9
     for unit, unit_seconds in _AGE_UNITS:
         if seconds >= 2 * unit_seconds:
             return f"{seconds // unit_seconds} {unit} ago"
-    return f"{seconds} s ago" if seconds >= _JUST_NOW_SECONDS else "just now"
+    return f"{seconds} s ago"
 
 
 def covered_steps(coverage: Coverage) -> str:

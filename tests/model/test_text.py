@@ -19,4 +19,4 @@ def test_a_shortened_text_fits_and_keeps_both_ends(text, width, measure):
 
 def test_numbers_in_names_sort_by_value():
     names = ["rank-1", "rank-002", "Rank-3", "rank-10", "rank-" + "9" * 5000, "worker"]
-    assert sorted(names[::-1], key=natural_order) == names
+    assert sorted(set(names), key=natural_order) == names
