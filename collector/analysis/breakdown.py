@@ -7,10 +7,10 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
+from collector.model.history.steps import worker_key
 from collector.model.ops import Kind
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.recording import is_accelerator
-from collector.model.steps import worker_key
 from collector.model.totals import contains
 from collector.proto.v1.diagnosis_pb2 import BreakdownResponse, BreakdownRow
 

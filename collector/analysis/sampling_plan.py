@@ -6,10 +6,10 @@ from collections.abc import Collection
 
 import numpy as np
 
+from collector.model.history.steps import StepRows
 from collector.model.profile import LIVE_NS, Profile, StepCounts
 from collector.model.run_settings import RunSettings
 from collector.model.sampling import rate_at
-from collector.model.steps import StepRows
 
 _LEAD_NS = 2 * 10**9  # a worker sends twice a second, and learns of the plan from the reply
 _SPARE_STEPS = 2
@@ -137,7 +137,7 @@ def _ns_per_step(rows: StepRows) -> float:
     """The time from one step's start to the next one's, by the clock of the process that reported last."""
     if len(rows) == 0:
         return _LEAD_NS
-    last = rows[-1]
+    last = rows[-1:]
     of_last_process = (rows["worker"] == last["worker"]) & (rows["stream"] == last["stream"])
     recent = rows[of_last_process][-_RECENT_STEPS:]
 
@@ -147,5 +147,5 @@ def _ns_per_step(rows: StepRows) -> float:
     if went_forward.any():
         pace_ns = float(np.median(elapsed_ns[went_forward] / steps_advanced[went_forward]))
     else:
-        pace_ns = float(last["duration_ns"])
+        pace_ns = float(last["duration_ns"][0])
     return max(pace_ns, _SHORTEST_STEP_NS)

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from collector.model.ops import Kind
 
-OTHER_LABEL = "other"
+OVERFLOW = ""
+"""The key of the op types, and of the workers, that have no series of their own. No real one has an empty name."""
+
 STEP_BUCKETS_NS = tuple(int(digit * 10**power) for power in range(6, 12) for digit in (1, 2.5, 5))
 
 SERIES_PER_RUN = 2 * (len(STEP_BUCKETS_NS) + 3) + 24
@@ -40,7 +42,7 @@ class SeriesBudget:
 class Counters:
     """`types` gives each op type's place in `type_count` and `type_ns`; `worker_ns` has self time by kind."""
 
-    types: dict[str, int] = field(default_factory=lambda: {OTHER_LABEL: 0})
+    types: dict[str, int] = field(default_factory=lambda: {OVERFLOW: 0})
     type_count: NDArray[np.float64] = field(default_factory=lambda: np.zeros(1))
     type_ns: NDArray[np.float64] = field(default_factory=lambda: np.zeros(1))
     worker_ns: dict[str, list[float]] = field(default_factory=dict)
@@ -51,16 +53,18 @@ class Counters:
     resting: bool = True  # if so they are neither shown nor held against the budget
 
     def rest(self, budget: SeriesBudget) -> None:
-        budget.used -= 0 if self.resting else self.series
+        if not self.resting:
+            budget.used -= self.series
         self.resting = True
 
     def wake(self, budget: SeriesBudget) -> None:
         """Takes the run's series even without room, since counters must go on from where they were."""
-        budget.used += self.series if self.resting else 0
+        if self.resting:
+            budget.used += self.series
         self.resting = False
 
     def admit_worker(self, worker: str, budget: SeriesBudget) -> None:
-        label = worker if self._take(SERIES_PER_WORKER, budget) else OTHER_LABEL
+        label = worker if self._take(SERIES_PER_WORKER, budget) else OVERFLOW
         self.worker_ns.setdefault(label, [0.0] * len(Kind))
 
     def series_of(self, op_type: str, budget: SeriesBudget) -> int:
@@ -84,7 +88,7 @@ class Counters:
         self.type_count = self.type_count + np.bincount(series, count, size)
         self.type_ns = self.type_ns + np.bincount(series, self_ns, size)
         by_kind: list[float] = np.bincount(kinds, self_ns, len(Kind)).tolist()
-        label = worker if worker in self.worker_ns else OTHER_LABEL
+        label = worker if worker in self.worker_ns else OVERFLOW
         self.worker_ns[label] = [old + new for old, new in zip(self.worker_ns[label], by_kind, strict=True)]
         return by_kind
 

@@ -1,20 +1,15 @@
 """The daemon's state as a fold over the journal. The same records always give the same state."""
 
-import sys
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from collector.fold.counters import SeriesBudget
-from collector.fold.recent import Recent
-from collector.fold.run_state import Bounds, RunState, Source
+from collector.fold.recent import Origin, Recent
+from collector.fold.run_state import Bounds, RunState
 from collector.model.events import StepId
 from collector.model.ops import Op, shared_stack
-from collector.model.profile import Profile, in_order
 from collector.model.recording import Recording
-from collector.model.steps import merge_windows
-from collector.model.tiers import Tier
 from collector.proto.v1.batch_pb2 import Batch, Sequence
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
 from collector.proto.v1.journal_pb2 import Deletion, Record
@@ -22,7 +17,6 @@ from collector.wire import calls
 from collector.wire.batches import decode, decode_op
 from collector.wire.limits import Limits
 from collector.wire.node_stats import NodeEvent, node_events
-from collector.wire.validation import check_recording
 
 _MAX_WAITING_CALLS = 1024
 _IDLE_NS = 3600 * 10**9
@@ -110,8 +104,8 @@ class Fold:
 
     def _add(self, run: str, recording: Recording, stream: int, arrival_ns: int) -> None:
         self._state.folded_events += sum(map(len, recording.events))
-        source = Source(recording.worker, stream, arrival_ns, self._changes.recent[run])
-        self._run(run, arrival_ns).add(recording, source, self._state.bounds)
+        origin = Origin(recording.worker, stream, arrival_ns)
+        self._run(run, arrival_ns).add(recording, origin, self._changes.recent[run], self._state.bounds)
 
     def _run(self, name: str, arrival_ns: int) -> RunState:
         if name not in self.runs:
@@ -197,39 +191,3 @@ class Fold:
 @lru_cache(maxsize=16384)
 def _adds_to(known: Op, op: Op) -> bool:
     return known.merge(op) != known
-
-
-class ProfileBuilder:
-    """Folds recordings in memory, with no limit on ops and with every step retained: a run without a daemon."""
-
-    def __init__(self) -> None:
-        self._run = RunState()
-        self._recent = Recent()
-        self._bounds = Bounds(sys.maxsize, SeriesBudget(0), open_steps=sys.maxsize)
-
-    def add(self, recording: Recording, stream: int = 0) -> None:
-        """Raises InputError, and then changes nothing. Having no arrival time, data counts as new as its last step."""
-        check_recording(recording, Limits())
-        arrival_ns = max((step.finish_ns for step in recording.steps), default=0)
-        self._run.add(recording, Source(recording.worker, stream, arrival_ns, self._recent), self._bounds)
-        counts = self._run.workers[recording.worker].counts
-        counts.last_seen_ns = max(counts.last_seen_ns, arrival_ns)
-
-    def profile(self, tiers: Tier = Tier.ALL) -> Profile:
-        """The cost grows with the number of steps only if one of `Tier.STORED` is asked for."""
-        profile = self._run.profile()
-        if Tier.STEPS in tiers:
-            profile = replace(profile, steps=self._recent.steps())
-        if Tier.OP_HISTORY in tiers:
-            profile = replace(profile, op_history=merge_windows(self._recent.windows.values()))
-        if Tier.EVENTS in tiers:
-            profile = replace(profile, events=in_order(self._recent.events))
-        return profile
-
-
-def profile_of(recordings: Iterable[Recording]) -> Profile:
-    """Each recording is a stream of its own."""
-    builder = ProfileBuilder()
-    for stream, recording in enumerate(recordings, 1):
-        builder.add(recording, stream)
-    return builder.profile()

@@ -8,10 +8,14 @@ from numpy.typing import NDArray
 
 from collector.model.events import StepId
 from collector.model.profile import StepCounts, Worker
+from collector.model.pulses import Pulse
 from collector.model.ranges import Ranges
 from collector.model.recording import CoreSpec, Step
 from collector.model.totals import Totals, contains, same_ids, union
+from collector.model.worker_info import WorkerInfo
 from collector.proto.v1.batch_pb2 import Idle, Sequence
+
+_MAX_STEP_RANGES = 64
 
 
 @dataclass(slots=True)
@@ -46,9 +50,23 @@ class WorkerState:
     streams: dict[int, Stream] = field(default_factory=dict)
     open_steps: dict[str, OpenStep] = field(default_factory=dict)  # least recently touched first
     next_index: int = 0  # of the step that unary calls without an index join
+    step_numbers: Ranges = field(default_factory=Ranges)
+    info: WorkerInfo = field(default_factory=WorkerInfo)
+    pulse: Pulse | None = None  # the latest
 
     def frozen(self) -> Worker:
-        return Worker(replace(self.counts), dict(self.totals), dict(self.specs))
+        return Worker(
+            counts=replace(self.counts),
+            totals=dict(self.totals),
+            specs=dict(self.specs),
+            step_numbers=self.step_numbers.copy(),
+            info=self.info,
+            pulse=self.pulse,
+        )
+
+    def note_step(self, number: int) -> None:
+        self.step_numbers.add(number, number)
+        self.step_numbers.shrink(_MAX_STEP_RANGES)
 
     def has_seen(self, sequence: Sequence) -> bool:
         stream = self.streams.get(sequence.stream)
@@ -67,8 +85,13 @@ class WorkerState:
             stream.dropped_steps = max(dropped_steps, stream.dropped_steps)
 
     def note_idle(self, idle: Idle, arrival_ns: int) -> None:
-        if idle.after_step == self.counts.last_step:
-            self.counts.closed, self.counts.waiting_since_ns = idle.closed, 0 if idle.closed else arrival_ns
+        counts = self.counts
+        after_step = idle.after_step if idle.HasField("after_step") else -1
+        if after_step != counts.last_step:
+            return  # a step has finished since
+        counts.closed = idle.closed
+        counts.error = idle.error if idle.closed else ""
+        counts.waiting_since_ns = 0 if idle.closed else arrival_ns
 
     def open_step(self, stream: int, step: StepId, remembered: int) -> OpenStep:
         key = f"{stream:x}.{step.ordinal}"
@@ -107,7 +130,7 @@ class WorkerState:
         state.expected_events += step.expected_events
         counts.incomplete += state.incomplete - was_incomplete
         counts.last_step, counts.last_step_ns = step.id.number, arrival_ns
-        counts.waiting_since_ns, counts.closed = 0, False
+        counts.waiting_since_ns, counts.closed, counts.error = 0, False, ""
         if step.profiled:
             self._mark_profiled(state)
         if step.status_code:

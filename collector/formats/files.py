@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from collector.fold.fold import ProfileBuilder
+from collector.fold.builder import ProfileBuilder
 from collector.formats.chrome.pieces import NotATraceError, TraceText
 from collector.formats.content import Content, open_content, size_limit
 from collector.formats.discovery import TraceFile, find_files

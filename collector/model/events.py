@@ -12,6 +12,9 @@ from collector.model.errors import InputError
 SUMMED = ("micros", "flops", "bytes_accessed", "requested_bytes", "peak_bytes", "residual_bytes", "output_bytes")
 """The optional columns that add up to a column of the same name in `Totals`."""
 
+WORD_COLUMNS = ("lane", "label", "details", "shapes")
+"""The optional columns that hold an index into `lanes` or `texts`."""
+
 
 class StepId(NamedTuple):
     """`ordinal` is the step index, unique within a stream; `number` is the label that people see."""
@@ -47,6 +50,7 @@ class EventBatch:
         lane: Sequence[str] = (),
         label: Sequence[str] = (),
         details: Sequence[str] = (),
+        shapes: Sequence[str] = (),
         **optional: ArrayLike,
     ) -> "EventBatch":
         """Packs one value for each event, of at least one event. Optional columns that say nothing are left out."""
@@ -62,7 +66,8 @@ class EventBatch:
                 columns[name] = values
         lanes: dict[str, int] = {}
         texts: dict[str, int] = {}
-        for name, words, table in (("lane", lane, lanes), ("label", label, texts), ("details", details, texts)):
+        for name, words in zip(WORD_COLUMNS, (lane, label, details, shapes), strict=True):
+            table = lanes if name == "lane" else texts
             if any(words):
                 columns[name] = np.array([table.setdefault(word, len(table)) for word in words], np.int64)
         packed = {name: _narrow(name, values) for name, values in columns.items()}
@@ -91,7 +96,7 @@ class EventBatch:
         return values + self.base_ns if name == "start_ns" else values
 
     def words(self, name: str) -> list[str]:
-        """The `lane`, `label` or `details` of each event."""
+        """Each event's text in one of `WORD_COLUMNS`."""
         if name not in self.packed:
             return [""] * len(self)
         table = self.lanes if name == "lane" else self.texts
@@ -100,7 +105,7 @@ class EventBatch:
     def take(self, rows: slice | NDArray[Any]) -> "EventBatch":
         """Some of the events, at least one."""
         columns: dict[str, Any] = {name: self.column(name)[rows] for name in self.packed if name != "op"}
-        for name in columns.keys() & {"lane", "label", "details"}:
+        for name in columns.keys() & set(WORD_COLUMNS):
             table = self.lanes if name == "lane" else self.texts
             columns[name] = [table[index] for index in columns[name].tolist()]
         return EventBatch.of(self.device, self.step, self.op_id[rows], **columns)

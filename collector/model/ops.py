@@ -1,7 +1,7 @@
 """An op: what ran, its id, and how two descriptions of it merge."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property, lru_cache
@@ -65,6 +65,8 @@ class Op:
     optimal_ns: int = 0
     dtype: str = ""
     xprof_row: bytes = b""  # the metadata of a handed-in `OpMetrics` row, serialized
+    overflow: bool = False
+    shapes_vary: bool = False
 
     def __hash__(self) -> int:
         return self._hash
@@ -77,6 +79,8 @@ class Op:
     @cached_property
     def id(self) -> int:
         """A hash of the op's identity, so that workers and collectors agree on it without asking each other."""
+        if self.overflow:
+            return _OVERFLOW_ID
         identity = _fields(
             self.module_id.to_bytes(8, "little"),
             _fields(*(segment.encode() for segment in self.scope)),
@@ -112,13 +116,25 @@ class Op:
             merged["type"] = self.type if self.in_graph else other.type
         merged["extra_types"] = tuple(sorted({*self.extra_types, *other.extra_types}))
         merged["xprof_row"] = merge_metadata(self.xprof_row, other.xprof_row)
+        if self.input_shapes and other.input_shapes and self.input_shapes != other.input_shapes:
+            merged["shapes_vary"] = True
         return Op(**merged)
 
 
 _FIELDS = [field.name for field in dataclasses.fields(Op)]
 
-OTHER = Op("other", "other")
+_OVERFLOW_ID = 1
+
+OTHER = Op("other", "other", overflow=True)
 """Stands for all the ops of a run past its limit."""
+
+
+def overflow_name(taken: Container[str]) -> str:
+    """What to call all that is past a limit: "other", unless the user has called something that."""
+    name = OTHER.name
+    while name in taken:
+        name = f"({name})"
+    return name
 
 
 def undefined(op_id: int) -> Op:

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from typing import NamedTuple, TypeVar
 
 from collector.model.events import EventBatch
-from collector.model.ops import Op, undefined
-from collector.model.ranges import Ranges
+from collector.model.history.op_windows import OpWindow, merge_windows
+from collector.model.history.sample_rows import SampleRows, join_samples
+from collector.model.history.steps import StepRows, merge_steps, worker_key
+from collector.model.ops import Frame, Op, undefined
+from collector.model.pulses import Pulse
+from collector.model.ranges import Ranges, union_of
 from collector.model.recording import CoreSpec
-from collector.model.steps import OpWindow, StepRows, merge_steps, merge_windows, no_steps, worker_key
+from collector.model.stacks import StackNode, frames_of
 from collector.model.totals import Totals, merge_totals
+from collector.model.worker_info import WorkerInfo
 from collector.proto.v1.query_pb2 import Coverage
 
 K = TypeVar("K")
@@ -36,40 +40,49 @@ class StepCounts:
     last_seen_ns: int = 0
     last_failure: tuple[int, str] = (0, "")  # arrival time and description
     waiting_since_ns: int = 0  # when it said that it lives, though the step after `last_step` is overdue
-    closed: bool = False  # it ended in good order after `last_step`
+    closed: bool = False  # its client was closed after `last_step`
+    error: str = ""  # with `closed`: the exception that ended its process, if one did
 
     def merge(self, other: "StepCounts") -> "StepCounts":
         last_step_ns, last_step = max((self.last_step_ns, self.last_step), (other.last_step_ns, other.last_step))
         return StepCounts(
-            self.finished + other.finished,
-            self.profiled + other.profiled,
-            self.failed + other.failed,
-            self.incomplete + other.incomplete,
-            self.dropped + other.dropped,
-            self.duration_ns + other.duration_ns,
-            self.profiled_ns + other.profiled_ns,
-            last_step,
-            last_step_ns,
-            max(self.last_seen_ns, other.last_seen_ns),
-            max(self.last_failure, other.last_failure),
-            max(self.waiting_since_ns, other.waiting_since_ns),
-            self.closed or other.closed,
+            finished=self.finished + other.finished,
+            profiled=self.profiled + other.profiled,
+            failed=self.failed + other.failed,
+            incomplete=self.incomplete + other.incomplete,
+            dropped=self.dropped + other.dropped,
+            duration_ns=self.duration_ns + other.duration_ns,
+            profiled_ns=self.profiled_ns + other.profiled_ns,
+            last_step=last_step,
+            last_step_ns=last_step_ns,
+            last_seen_ns=max(self.last_seen_ns, other.last_seen_ns),
+            last_failure=max(self.last_failure, other.last_failure),
+            waiting_since_ns=max(self.waiting_since_ns, other.waiting_since_ns),
+            closed=self.closed or other.closed,
+            error=max(self.error, other.error),
         )
 
 
 @dataclass(frozen=True, slots=True)
 class Worker:
-    """`totals` and `specs` are by device."""
+    """`totals` and `specs` are by device. `pulse` is the latest, which may be from before the latest step."""
 
     counts: StepCounts = field(default_factory=StepCounts)
     totals: Mapping[str, Totals] = field(default_factory=dict)
     specs: Mapping[str, CoreSpec] = field(default_factory=dict)
+    step_numbers: Ranges = field(default_factory=Ranges)
+    info: WorkerInfo = field(default_factory=WorkerInfo)
+    pulse: Pulse | None = None
 
     def merge(self, other: "Worker") -> "Worker":
+        older, newer = sorted((self, other), key=lambda worker: worker.counts.last_seen_ns)
         return Worker(
-            self.counts.merge(other.counts),
-            _join(self.totals, other.totals, Totals.merge),
-            _join(self.specs, other.specs, CoreSpec.merge),
+            counts=self.counts.merge(other.counts),
+            totals=_join(self.totals, other.totals, Totals.merge),
+            specs=_join(self.specs, other.specs, CoreSpec.merge),
+            step_numbers=self.step_numbers | other.step_numbers,
+            info=older.info if newer.info == WorkerInfo() else newer.info,
+            pulse=newer.pulse or older.pulse,
         )
 
 
@@ -93,23 +106,29 @@ class WorkerEvents:
 class Profile:
     """A run, or a selection of one.
 
-    `ops` and `workers` cover the run's whole life. `steps` and `op_history` are its history and `events` are those of
-    the retained steps; a daemon loads these two tiers only when asked to. A profile of files holds everything.
+    `ops`, `workers` and `stacks` cover the run's whole life. `steps`, `op_history` and `stack_history` are its history,
+    and `events` are those of the retained steps; a daemon loads each of these tiers only when asked to.
     `notes` are sentences for the user, and `partial` says that a part of the run could not be reached.
     """
 
     ops: Mapping[int, Op] = field(default_factory=dict)
     workers: Mapping[str, Worker] = field(default_factory=dict)
     step_numbers: Ranges = field(default_factory=Ranges)
-    steps: StepRows = field(default_factory=no_steps)
+    steps: StepRows = field(default_factory=StepRows)
     op_history: tuple[OpWindow, ...] = ()
     events: tuple[WorkerEvents, ...] = ()
     notes: tuple[str, ...] = ()
     partial: bool = False
+    stacks: Mapping[int, StackNode] = field(default_factory=dict)
+    stack_history: SampleRows = field(default_factory=SampleRows)
 
     def op(self, op_id: int) -> Op:
         """The op's definition, or a stand-in while there is none."""
         return self.ops.get(op_id) or undefined(op_id)
+
+    def stack(self, stack_id: int) -> tuple[Frame, ...]:
+        """The frames of a sampled stack, outermost first."""
+        return frames_of(self.stacks, stack_id)
 
     def cores(self) -> Iterator[Core]:
         """By worker, then device."""
@@ -132,11 +151,12 @@ class Profile:
         coverage = Coverage(steps=self.step_numbers.size, notes=self.notes, partial=self.partial)
         if edges := self.step_numbers.edges:
             coverage.first_step, coverage.last_step = edges[0], edges[-1] - 1
+
         counts = [worker.counts for worker in self.workers.values()]
-        sampled = any(own.profiled < own.finished for own in counts)
-        coverage.profiled_steps = (
-            min(max(own.profiled for own in counts), coverage.steps) if sampled else coverage.steps
-        )
+        coverage.profiled_steps = coverage.steps
+        if any(own.profiled < own.finished for own in counts):
+            most_profiled = max(own.profiled for own in counts)
+            coverage.profiled_steps = min(most_profiled, coverage.steps)
         return coverage
 
 
@@ -149,14 +169,16 @@ def merge_profiles(profiles: Iterable[Profile]) -> Profile:
         ops = _join(ops, part.ops, Op.merge)
         workers = _join(workers, part.workers, Worker.merge)
     return Profile(
-        ops,
-        workers,
-        reduce(Ranges.__or__, (part.step_numbers for part in parts), Ranges()),
-        merge_steps(part.steps for part in parts),
-        merge_windows(window for part in parts for window in part.op_history),
-        in_order(events for part in parts for events in part.events),
-        tuple(sorted({note for part in parts for note in part.notes})),
-        any(part.partial for part in parts),
+        ops=ops,
+        workers=workers,
+        step_numbers=union_of(part.step_numbers for part in parts),
+        steps=merge_steps(part.steps for part in parts),
+        op_history=merge_windows(window for part in parts for window in part.op_history),
+        events=in_order(events for part in parts for events in part.events),
+        notes=tuple(sorted({note for part in parts for note in part.notes})),
+        partial=any(part.partial for part in parts),
+        stacks={stack_id: node for part in parts for stack_id, node in part.stacks.items()},
+        stack_history=join_samples(part.stack_history for part in parts),
     )
 
 

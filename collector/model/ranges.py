@@ -1,6 +1,7 @@
 """A set of integers kept as ranges, for sequence numbers and step numbers."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 
@@ -15,19 +16,30 @@ class Ranges:
     blurred: tuple[int, int] = (0, -1)
     gaps: int = 0
 
+    def copy(self) -> "Ranges":
+        return Ranges(list(self.edges), self.blurred, self.gaps)
+
     def add(self, first: int, last: int) -> None:
         """Adds both ends and all between."""
         if first > last:
             return
-        left, right = bisect_left(self.edges, first), bisect_right(self.edges, last + 1)
-        self.edges[left:right] = [first] * (left % 2 == 0) + [last + 1] * (right % 2 == 0)
+        left = bisect_left(self.edges, first)
+        right = bisect_right(self.edges, last + 1)
+        # An odd place lies within a range, which then goes on, and needs no new edge.
+        opening = [] if left % 2 else [first]
+        closing = [] if right % 2 else [last + 1]
+        self.edges[left:right] = opening + closing
 
     def shrink(self, most: int) -> None:
         """Past so many ranges, joins the lower half of them. The size stays what it is."""
-        if len(self.edges) > 2 * most:
-            size, kept = self.size, bisect_right(self.edges, self.blurred[1]) // 2 * 2
-            del self.edges[1 : max(len(self.edges) // 4 * 2, kept + 2) - 1]
-            self.blurred, self.gaps = (self.edges[0], self.edges[1] - 1), self.gaps + self.size - size
+        if len(self.edges) <= 2 * most:
+            return
+        size_before = self.size
+        ranges_blurred = bisect_right(self.edges, self.blurred[1]) // 2
+        ranges_to_join = max(len(self.edges) // 4, ranges_blurred + 1)
+        del self.edges[1 : 2 * ranges_to_join - 1]
+        self.blurred = (self.edges[0], self.edges[1] - 1)
+        self.gaps += self.size - size_before
 
     def __contains__(self, number: int) -> bool:
         return bisect_right(self.edges, number) % 2 == 1
@@ -45,8 +57,12 @@ class Ranges:
         return [(first, end - 1) for first, end in zip(self.edges[::2], self.edges[1::2], strict=True)]
 
     def within(self, first: int, last: int) -> "Ranges":
-        left, right = bisect_right(self.edges, first), bisect_right(self.edges, last)
-        part = Ranges([first] * (left % 2) + self.edges[left:right] + [last + 1] * (right % 2))
+        left = bisect_right(self.edges, first)
+        right = bisect_right(self.edges, last)
+        opening = [first] if left % 2 else []
+        closing = [last + 1] if right % 2 else []
+        part = Ranges(opening + self.edges[left:right] + closing)
+
         low, high = max(first, self.blurred[0]), min(last, self.blurred[1])
         if low < high:  # its share of the gaps, as an estimate
             part.blurred, part.gaps = (low, high), self.gaps * (high - low) // (self.blurred[1] - self.blurred[0])
@@ -55,3 +71,11 @@ class Ranges:
     @property
     def size(self) -> int:
         return sum(self.edges[1::2]) - sum(self.edges[::2]) - self.gaps
+
+
+def union_of(parts: Iterable[Ranges]) -> Ranges:
+    whole = Ranges()
+    for part in parts:
+        if part != whole:  # workers mostly have the same steps
+            whole |= part
+    return whole

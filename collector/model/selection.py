@@ -3,16 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from collector.model.errors import InputError, NotFoundError
+from collector.model.history.op_windows import OpWindow
+from collector.model.history.steps import StepRows, worker_key
 from collector.model.profile import Profile, StepCounts, Worker, WorkerEvents
-from collector.model.ranges import Ranges
-from collector.model.steps import OpWindow, StepRows, worker_key
+from collector.model.ranges import Ranges, union_of
+from collector.model.shapes import with_shapes_of
 from collector.model.tiers import Tier
 from collector.model.totals import Totals, merge_totals
 from collector.proto.v1.query_pb2 import Coverage, Selector
@@ -30,7 +32,11 @@ def selects_steps(selector: Selector) -> bool:
 
 def tiers_to_load(selector: Selector, needs: Tier) -> Tier:
     """What a question needs, and what `select` needs to apply the selector."""
-    return needs | Tier.HISTORY | Tier.EVENTS if selects_steps(selector) else needs
+    if selects_steps(selector):
+        return needs | Tier.HISTORY | Tier.EVENTS
+    if Tier.SHAPES in needs and (selector.workers or selector.devices):
+        return needs | Tier.EVENTS
+    return needs
 
 
 def step_range(selector: Selector) -> tuple[int, int]:
@@ -68,7 +74,11 @@ def select(profile: Profile, selector: Selector, now_ns: int, needs: Tier = Tier
     devices = matching({core.device for core in profile.cores()}, selector.devices, "device")
     if selects_steps(selector):
         profile = _of_steps(profile, selector, now_ns, needs)
-    return _of_devices(profile, devices) if selector.devices else profile
+    if selector.devices:
+        profile = _of_devices(profile, devices)
+    if Tier.SHAPES in needs and selector.ListFields():
+        profile = replace(profile, ops=with_shapes_of(profile.ops, (events.batch for events in profile.events)))
+    return profile
 
 
 def _of_workers(profile: Profile, names: set[str]) -> Profile:
@@ -79,8 +89,10 @@ def _of_workers(profile: Profile, names: set[str]) -> Profile:
         profile,
         workers={name: profile.workers[name] for name in names},
         steps=profile.steps[np.isin(profile.steps["worker"], keys)],
+        step_numbers=union_of(profile.workers[name].step_numbers for name in names),
         op_history=(),
         events=tuple(events for events in profile.events if events.worker in names),
+        stack_history=profile.stack_history.take(np.isin(profile.stack_history.worker, keys)),
     )
 
 
@@ -93,59 +105,114 @@ def _of_devices(profile: Profile, devices: set[str]) -> Profile:
     return replace(profile, workers=workers, op_history=(), events=events)
 
 
-def _of_steps(profile: Profile, selector: Selector, now_ns: int, needs: Tier) -> Profile:
-    by_worker = Tier.BY_WORKER in needs or bool(selector.devices)
-    inside = Tier.INSIDE in needs
-    first, last = step_range(selector)
-    since_ns = 0
-    if selector.HasField("since_seconds"):
-        if not 0 <= selector.since_seconds < math.inf:
-            raise InputError(f"since_seconds must be finite and not negative, not {selector.since_seconds}")
-        since_ns = max(now_ns - int(min(selector.since_seconds, 1e10) * 1e9), 0)
+@dataclass(frozen=True, slots=True)
+class _Wanted:
+    """The steps that a selector asks for."""
 
-    def selected(low: Any, high: Any, arrival_ns: Any) -> Any:
-        """Of one window or of columns."""
-        low, high = (high, low) if inside else (low, high)
-        return (high >= first) & (low <= last) & (arrival_ns >= since_ns)
+    first: int
+    last: int
+    since_ns: int
+    inside: bool
 
-    rows = profile.steps[selected(*(profile.steps[name] for name in ("step", "last_step", "arrival_ns")))]
-    windows = tuple(one for one in profile.op_history if selected(one.first_step, one.last_step, one.arrival_ns))
-    profiled = rows[rows["events"] > 0]
-    wanted = set(zip(*(profiled[name].tolist() for name in ("worker", "stream", "index")), strict=True))
-    events = tuple(one for one in profile.events if _row_key(one) in wanted)
-
-    counts = _counts(rows, profile, last)
-    numbers = kept = _numbers(zip(rows["step"].tolist(), rows["last_step"].tolist(), strict=True), profile)
-    notes = []
-    totals = _totals_of(events)
-    if not len(rows):
-        windowed = inside and profile.step_numbers.within(first, last).edges
-        cause = "old steps are kept in wider windows" if windowed else f"the run has {describe(profile.step_numbers)}"
-        notes.append(f"no step matches the selector; {cause}")
-    elif sum(len(one.batch) for one in events) < profiled["events"].sum():
-        if windows and not by_worker:
-            totals = {ALL: {ALL: _per_step(windows)}}
-            of_windows = _numbers(((window.first_step, window.last_step) for window in windows), profile)
-            numbers |= of_windows
-            if sum(window.totals.sum("count") for window in windows) < profiled["events"].sum():
-                notes.append(f"old steps are kept in windows, so op figures cover only {describe(of_windows)}")
-            notes.append("op figures cannot be split by worker, since the events of these steps are not all retained")
+    def includes(self, first_step: Any, last_step: Any, arrival_ns: Any) -> Any:
+        """Whether a window of steps is selected. It takes numbers, or columns of them."""
+        if self.inside:
+            in_range = (first_step >= self.first) & (last_step <= self.last)
         else:
-            numbers = _numbers(((one.batch.step.number,) * 2 for one in events if one.batch.step), profile)
-            some = f"op figures cover only {describe(numbers)}: events of earlier steps are not retained"
-            notes.append(some if numbers.edges else "there are no op figures: events of these steps are not retained")
-    if len(rows) and not since_ns and kept.size < profile.step_numbers.within(first, last).size:
-        notes.append(f"of the steps asked for, there are records of {kept.size}, within {describe(kept)}")
-    if numbers.size > numbers.within(first, last).size:
-        notes.append(f"old steps are kept in windows, so this covers {describe(numbers)}")
+            in_range = (last_step >= self.first) & (first_step <= self.last)
+        return in_range & (arrival_ns >= self.since_ns)
+
+
+class _OpFigures(NamedTuple):
+    """`totals` are by worker and device, and `numbers` are the steps that they are of."""
+
+    totals: dict[str, dict[str, Totals]]
+    numbers: Ranges
+    notes: list[str]
+
+
+def _of_steps(profile: Profile, selector: Selector, now_ns: int, needs: Tier) -> Profile:
+    wanted = _Wanted(*step_range(selector), _since_ns(selector, now_ns), inside=Tier.INSIDE in needs)
+    part = _history_of(profile, wanted)
+    figures = _op_figures(part, profile, may_mix_workers=Tier.BY_WORKER not in needs and not selector.devices)
+
+    counts = _counts(part.steps, profile, wanted.last)
+    workers = {
+        name: replace(
+            profile.workers.get(name, Worker()),
+            counts=counts.get(name, StepCounts()),
+            totals=figures.totals.get(name, {}),
+        )
+        for name in {*counts, *figures.totals}
+    }
+    notes = [*figures.notes, *_notes_on_range(profile, wanted, part.step_numbers, figures.numbers)]
     if any(core.totals.scalars for core in profile.cores()):
         notes.append("OpMetricsDbs that were handed in belong to no step, and are left out")
-    workers = {
-        name: Worker(counts.get(name, StepCounts()), totals.get(name, {}), profile.workers.get(name, Worker()).specs)
-        for name in {*counts, *totals}
-    }
-    part = replace(profile, workers=workers, step_numbers=numbers, steps=rows, op_history=windows, events=events)
-    return part.noting(*notes)
+    return replace(part, workers=workers, step_numbers=figures.numbers).noting(*notes)
+
+
+def _since_ns(selector: Selector, now_ns: int) -> int:
+    if not selector.HasField("since_seconds"):
+        return 0
+    if not 0 <= selector.since_seconds < math.inf:
+        raise InputError(f"since_seconds must be finite and not negative, not {selector.since_seconds}")
+    return max(now_ns - int(min(selector.since_seconds, 1e10) * 1e9), 0)
+
+
+def _history_of(profile: Profile, wanted: _Wanted) -> Profile:
+    """The profile with its history, events and step numbers narrowed. Its workers stay as they are."""
+    steps, samples = profile.steps, profile.stack_history
+    rows = steps[wanted.includes(steps["step"], steps["last_step"], steps["arrival_ns"])]
+    with_events = set(rows[rows["events"] > 0].step_keys())
+    return replace(
+        profile,
+        step_numbers=_numbers(zip(rows["step"].tolist(), rows["last_step"].tolist(), strict=True), profile),
+        steps=rows,
+        op_history=tuple(
+            window
+            for window in profile.op_history
+            if wanted.includes(window.first_step, window.last_step, window.arrival_ns)
+        ),
+        events=tuple(events for events in profile.events if _row_key(events) in with_events),
+        stack_history=samples.take(wanted.includes(samples.first_step, samples.last_step, samples.arrival_ns)),
+    )
+
+
+def _op_figures(part: Profile, of_run: Profile, *, may_mix_workers: bool) -> _OpFigures:
+    """From the retained events if they are all there, else from the op history, else from what events there are."""
+    events_run = part.steps["events"].sum()
+    if sum(len(events.batch) for events in part.events) >= events_run:
+        return _OpFigures(_totals_of(part.events), part.step_numbers, [])
+
+    if part.op_history and may_mix_workers:
+        numbers = _numbers(((window.first_step, window.last_step) for window in part.op_history), of_run)
+        notes = ["op figures cannot be split by worker, since the events of these steps are not all retained"]
+        if sum(window.totals.sum("count") for window in part.op_history) < events_run:
+            notes.insert(0, f"old steps are kept in windows, so op figures cover only {describe(numbers)}")
+        return _OpFigures({ALL: {ALL: _per_step(part.op_history)}}, part.step_numbers | numbers, notes)
+
+    retained = [events.batch.step.number for events in part.events if events.batch.step]
+    numbers = _numbers(((number, number) for number in retained), of_run)
+    note = "there are no op figures: events of these steps are not retained"
+    if retained:
+        note = f"op figures cover only {describe(numbers)}: events of earlier steps are not retained"
+    return _OpFigures(_totals_of(part.events), numbers, [note])
+
+
+def _notes_on_range(profile: Profile, wanted: _Wanted, kept: Ranges, covered: Ranges) -> list[str]:
+    """Says where the steps of which there are records, or those that an answer covers, are not those asked for."""
+    asked_for = profile.step_numbers.within(wanted.first, wanted.last)
+    if not kept.edges:
+        if wanted.inside and asked_for.edges:
+            return ["no step matches the selector; old steps are kept in wider windows"]
+        return [f"no step matches the selector; the run has {describe(profile.step_numbers)}"]
+
+    notes = []
+    if not wanted.since_ns and kept.size < asked_for.size:
+        notes.append(f"of the steps asked for, there are records of {kept.size}, within {describe(kept)}")
+    if covered.size > covered.within(wanted.first, wanted.last).size:
+        notes.append(f"old steps are kept in windows, so this covers {describe(covered)}")
+    return notes
 
 
 def coverage_of_steps(profile: Profile, held: Collection[int]) -> Coverage:
@@ -203,17 +270,23 @@ def _per_step(windows: Iterable[OpWindow]) -> Totals:
 
 def _counts(rows: StepRows, profile: Profile, last: int) -> dict[str, StepCounts]:
     """As of step `last`. Rows are ordered by worker."""
-    names, counts = profile.worker_names(), {}
+    if not len(rows):
+        return {}
+    columns = {
+        "finished": rows["finished"],
+        "profiled": rows["profiled"] * np.maximum(rows["finished"], 1),
+        "failed": rows["failed"],
+        "incomplete": rows["events"] < rows["expected_events"],
+        "duration_ns": rows["duration_ns"],
+        "profiled_ns": rows["duration_ns"] * rows["profiled"],
+    }
     keys, starts = np.unique(rows["worker"], return_index=True)
-    for key, own in zip(keys.tolist(), np.split(rows, starts[1:]), strict=False):
-        lifetime = profile.workers[names[key]].counts
-        counts[names[key]] = replace(
-            lifetime if lifetime.last_step <= last else replace(lifetime, last_step=last, waiting_since_ns=0),
-            finished=int(own["finished"].sum()),
-            profiled=int((own["profiled"] * np.maximum(own["finished"], 1)).sum()),
-            failed=int(own["failed"].sum()),
-            incomplete=int((own["events"] < own["expected_events"]).sum()),
-            duration_ns=int(own["duration_ns"].sum()),
-            profiled_ns=int((own["duration_ns"] * own["profiled"]).sum()),
-        )
+    sums = {name: np.add.reduceat(values, starts, dtype=np.int64).tolist() for name, values in columns.items()}
+
+    names, counts = profile.worker_names(), {}
+    for place, key in enumerate(keys.tolist()):
+        own = profile.workers[names[key]].counts
+        if own.last_step > last:  # how it ended, or waits now, is not part of the selection
+            own = replace(own, last_step=last, waiting_since_ns=0, error="")
+        counts[names[key]] = replace(own, **{name: values[place] for name, values in sums.items()})
     return counts

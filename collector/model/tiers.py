@@ -26,6 +26,8 @@ class Tier(Flag):
     """As CORES, but never from the op history: the totals rather cover fewer steps than mix the workers."""
     INSIDE = 64
     """A window of old steps that reaches past the selected range is left out, where it would count as a whole."""
+    SHAPES = 128
+    """An op that has run with several input shapes gets those of the selection, from its retained events."""
 
     HISTORY = STEPS | OP_HISTORY
     STORED = STEPS | OP_HISTORY | EVENTS | STACKS

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,3 +25,9 @@ class WorkerInfo:
     groups: tuple[ProcessGroup, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+
+
+@lru_cache(maxsize=4096)
+def shared_group(group: ProcessGroup) -> ProcessGroup:
+    """Equal groups become one object. Each of a thousand workers lists the group of all, with a thousand ranks."""
+    return group

@@ -13,7 +13,7 @@ from collector.proto.v1.query_pb2 import Selector
 from collector.queries.query import Query, Request, Response, Selection
 
 _WORKERS_AT_ONCE = 32
-_FIELDS = {Tier.STEPS: "steps", Tier.OP_HISTORY: "op_history", Tier.EVENTS: "events"}
+_FIELDS = {Tier.STEPS: "steps", Tier.OP_HISTORY: "op_history", Tier.EVENTS: "events", Tier.STACKS: "stack_history"}
 
 
 class Source(Protocol):

@@ -22,4 +22,4 @@ def _answer(shown: Profile, request: ViewRequest, context: Context) -> ViewRespo
     return view(selected, request, step=shown)
 
 
-VIEW = Query(ViewRequest, needs=Tier.CORES, answer=_answer, selection=_shown)
+VIEW = Query(ViewRequest, needs=Tier.CORES | Tier.SHAPES, answer=_answer, selection=_shown)

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, ByteSize, Field, ValidationError, Validatio
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from collector.model.errors import InputError
-from collector.store.archive import Budgets
+from collector.store.budgets import Budgets
 from collector.wire.limits import Limits
 
 _VARIABLE_PREFIX = "OPCOLLECTOR_"

@@ -1,23 +1,26 @@
-"""The tiers that live on disk: step history, op history and retained events, each within its budget."""
+"""The tiers that live on disk: the history of steps, ops and stacks, and the retained events."""
 
 import sqlite3
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 
 from collector.fold.fold import Changes
-from collector.fold.recent import Recent
 from collector.model.events import EventBatch
+from collector.model.history.op_windows import OpWindow
+from collector.model.history.sample_rows import SampleRows, coarsen_samples, join_samples
+from collector.model.history.steps import StepRows, coarsen_steps, merge_steps
 from collector.model.profile import WorkerEvents, in_order
-from collector.model.steps import OpWindow, StepRows, coarsen_steps, merge_steps
+from collector.store import format_1
+from collector.store.budgets import Budgets, EventBlock, StepSpan, plan_events, plan_windows
+from collector.store.directory import FORMAT_VERSION
 from collector.store.errors import DamagedError, StorageError
 from collector.store.packing import pack, unpack
 
-_MAX_STEP_CHUNKS = 200
-_MAX_EVENT_BLOCKS = 10_000  # of one worker; each write looks at them all
+_MAX_CHUNKS = 200  # of one run's steps, or of its stack samples
 
 _SCHEMA = """
 PRAGMA page_size = 16384;
@@ -28,21 +31,13 @@ PRAGMA secure_delete = OFF;
 CREATE TABLE IF NOT EXISTS progress (id INTEGER PRIMARY KEY, position INTEGER);
 CREATE TABLE IF NOT EXISTS steps (run TEXT, size INTEGER, data BLOB);
 CREATE INDEX IF NOT EXISTS steps_by_run ON steps (run, size);
+CREATE TABLE IF NOT EXISTS samples (run TEXT, size INTEGER, data BLOB);
+CREATE INDEX IF NOT EXISTS samples_by_run ON samples (run, size);
 CREATE TABLE IF NOT EXISTS windows (run TEXT, first INTEGER, last INTEGER, arrival_ns INTEGER, data BLOB);
 CREATE INDEX IF NOT EXISTS windows_by_run ON windows (run, first, last, arrival_ns);
 CREATE TABLE IF NOT EXISTS events (run TEXT, worker TEXT, step TEXT, number INTEGER, size INTEGER, data BLOB);
 CREATE INDEX IF NOT EXISTS events_by_worker ON events (run, worker, step, number, size);
 """
-
-
-@dataclass(frozen=True, slots=True)
-class Budgets:
-    """For each run."""
-
-    step_rows: int
-    op_history_steps: int  # kept singly; half as many windows hold all that is older
-    retained_steps: int  # for each worker
-    retained_bytes: int
 
 
 class Archive:
@@ -54,6 +49,7 @@ class Archive:
         with self._errors():
             self._db = sqlite3.connect(path, check_same_thread=False)
             self._db.executescript(_SCHEMA)
+            self._migrate()
             self.position: int = self._db.execute("SELECT coalesce(max(position), 0) FROM progress").fetchone()[0]
 
     def close(self) -> None:
@@ -68,10 +64,11 @@ class Archive:
         shares = {run: self._budgets.retained_bytes // max(count, 1) for run, count in workers.items()}
         with self._errors(), self._db:
             for run in changes.deleted:
-                for table in ("steps", "windows", "events"):
+                for table in ("steps", "samples", "windows", "events"):
                     self._db.execute(f"DELETE FROM {table} WHERE run = ?", (run,))
             for run, recent in changes.recent.items():
-                self._add_steps(run, recent)
+                self._add_steps(run, recent.steps())
+                self._add_samples(run, recent.samples())
                 self._add_windows(run, recent.windows.values())
                 self._add_events(run, recent.events, shares[run])
             self._db.execute("INSERT OR REPLACE INTO progress VALUES (0, ?)", (position,))
@@ -83,7 +80,12 @@ class Archive:
     def steps(self, run: str) -> StepRows:
         with self._errors():
             chunks = self._db.execute("SELECT data FROM steps WHERE run = ?", (run,))
-            return merge_steps(unpack(data, _Chunk).rows for (data,) in chunks)
+            return merge_steps(unpack(data, StepRows) for (data,) in chunks)
+
+    def samples(self, run: str) -> SampleRows:
+        with self._errors():
+            chunks = self._db.execute("SELECT data FROM samples WHERE run = ?", (run,))
+            return join_samples(unpack(data, SampleRows) for (data,) in chunks)
 
     def windows(self, run: str, first: int, last: int) -> tuple[OpWindow, ...]:
         with self._errors():
@@ -97,30 +99,60 @@ class Archive:
             rows = (row for worker in workers for row in self._db.execute(query, (run, worker, first, last)))
             return in_order(_sharing_op_ids(unpack(data, WorkerEvents) for (data,) in rows))
 
-    def _add_steps(self, run: str, recent: Recent) -> None:
-        if not recent.rows:
+    def _migrate(self) -> None:
+        """In one transaction, so that a kill leaves the file in one format or the other. Format 1 set no version."""
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version == FORMAT_VERSION:
             return
-        rows = recent.steps()
-        chunks, size = self._db.execute("SELECT count(*), total(size) FROM steps WHERE run = ?", (run,)).fetchone()
-        if chunks >= _MAX_STEP_CHUNKS or size + len(rows) > self._budgets.step_rows:
-            rows = coarsen_steps(merge_steps([self.steps(run), rows]), self._budgets.step_rows * 7 // 8)
+        with self._db:
+            self._db.execute("BEGIN")
+            for (rowid,) in self._db.execute("SELECT rowid FROM steps").fetchall():
+                (data,) = self._db.execute("SELECT data FROM steps WHERE rowid = ?", (rowid,)).fetchone()
+                self._db.execute("UPDATE steps SET data = ? WHERE rowid = ?", (pack(format_1.read_steps(data)), rowid))
+            self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+    def _add_steps(self, run: str, rows: StepRows) -> None:
+        if self._would_overflow("steps", run, len(rows)):
+            rows = coarsen_steps(merge_steps([self.steps(run), rows]), self._rows_after_coarsening)
             self._db.execute("DELETE FROM steps WHERE run = ?", (run,))
-        self._db.execute("INSERT INTO steps VALUES (?, ?, ?)", (run, len(rows), pack(_Chunk(rows))))
+        if len(rows):
+            self._db.execute("INSERT INTO steps VALUES (?, ?, ?)", (run, len(rows), pack(rows)))
+
+    def _add_samples(self, run: str, rows: SampleRows) -> None:
+        if self._would_overflow("samples", run, len(rows)):
+            rows = coarsen_samples(join_samples([self.samples(run), rows]), self._rows_after_coarsening)
+            self._db.execute("DELETE FROM samples WHERE run = ?", (run,))
+        if len(rows):
+            self._db.execute("INSERT INTO samples VALUES (?, ?, ?)", (run, len(rows), pack(rows)))
+
+    @property
+    def _rows_after_coarsening(self) -> int:
+        """Less than the budget, or the next write would have to coarsen again."""
+        return self._budgets.step_rows * 7 // 8
+
+    def _would_overflow(self, table: str, run: str, new_rows: int) -> bool:
+        if not new_rows:
+            return False
+        chunks, rows = self._db.execute(f"SELECT count(*), total(size) FROM {table} WHERE run = ?", (run,)).fetchone()
+        return bool(chunks >= _MAX_CHUNKS or rows + new_rows > self._budgets.step_rows)
 
     def _add_windows(self, run: str, new: Collection[OpWindow]) -> None:
         """Decides on the windows first, so that only those that change are read, and each is written once."""
         if not new:
             return
-        members: dict[tuple[int, int], list[int | OpWindow]] = defaultdict(list)
-        arrivals: dict[tuple[int, int], int] = {}
+        members: dict[StepSpan, list[int | OpWindow]] = defaultdict(list)  # a stored window is known by its rowid
+        arrivals_ns: dict[StepSpan, int] = {}
         query = "SELECT rowid, first, last, arrival_ns FROM windows WHERE run = ?"
         stored = self._db.execute(query, (run,)).fetchall()
-        for member, first, last, arrival_ns in stored + [(w, w.first_step, w.last_step, w.arrival_ns) for w in new]:
-            members[first, last].append(member)
-            arrivals[first, last] = arrival_ns
-        for spans in _plan_windows(arrivals, self._budgets.op_history_steps):
+        added = [(window, window.first_step, window.last_step, window.arrival_ns) for window in new]
+        for member, first, last, arrival_ns in stored + added:
+            members[StepSpan(first, last)].append(member)
+            arrivals_ns[StepSpan(first, last)] = arrival_ns
+
+        for spans in plan_windows(arrivals_ns, self._budgets.op_history_steps):
             group = [member for span in spans for member in members[span]]
-            if len(group) > 1 or isinstance(group[0], OpWindow):
+            is_unchanged = len(group) == 1 and isinstance(group[0], int)
+            if not is_unchanged:
                 window = reduce(OpWindow.merge, map(self._take_window, group))
                 values = (run, window.first_step, window.last_step, window.arrival_ns, pack(window))
                 self._db.execute("INSERT INTO windows VALUES (?, ?, ?, ?, ?)", values)
@@ -141,17 +173,22 @@ class Archive:
         for events in new:
             by_worker[events.worker].append(events)
         for worker, added in by_worker.items():
-            query = "SELECT rowid, step, size FROM events WHERE run = ? AND worker = ? ORDER BY rowid"
-            stored = self._db.execute(query, (run, worker)).fetchall()
-            blocks = [row[1:] for row in stored] + [(_step_key(events), events.batch.nbytes) for events in added]
-            kept = _plan_events(blocks, self._budgets.retained_steps, share_bytes)
-            expired = [row[:1] for place, row in enumerate(stored) if place not in kept]
-            self._db.executemany("DELETE FROM events WHERE rowid = ?", expired)
-            for place, events in enumerate(added, len(stored)):
-                if place in kept:
-                    number = events.batch.step and events.batch.step.number
-                    values = (run, worker, blocks[place][0], number, blocks[place][1], pack(events))
-                    self._db.execute("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)", values)
+            self._add_events_of_worker(run, worker, added, share_bytes)
+
+    def _add_events_of_worker(self, run: str, worker: str, added: list[WorkerEvents], share_bytes: int) -> None:
+        query = "SELECT rowid, step, size FROM events WHERE run = ? AND worker = ? ORDER BY rowid"
+        stored = self._db.execute(query, (run, worker)).fetchall()
+        blocks = [EventBlock(step, size) for _, step, size in stored]
+        blocks += [EventBlock(_step_key(events), events.batch.nbytes) for events in added]
+        kept = plan_events(blocks, self._budgets.retained_steps, share_bytes)
+
+        expired = [(rowid,) for place, (rowid, _, _) in enumerate(stored) if place not in kept]
+        self._db.executemany("DELETE FROM events WHERE rowid = ?", expired)
+        for place, events in enumerate(added, len(stored)):
+            if place in kept:
+                number = events.batch.step and events.batch.step.number
+                values = (run, worker, blocks[place].step, number, blocks[place].size, pack(events))
+                self._db.execute("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)", values)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -164,48 +201,6 @@ class Archive:
                 f"{self._path} is damaged; restore a backup, or stop the daemon and move {self._path.name}* elsewhere, "
                 "which keeps the totals and gives up history and retained events"
             ) from error
-
-
-@dataclass(frozen=True, slots=True)
-class _Chunk:
-    rows: StepRows
-
-
-def _plan_windows(arrivals: dict[tuple[int, int], int], singles: int) -> list[list[tuple[int, int]]]:
-    """Groups step ranges: the newest steps stay alone, and the rest fall into windows aligned to a power of two."""
-    newest = sorted((span for span in arrivals if span[0] == span[1]), key=lambda span: (arrivals[span], span))
-    alone = set(newest[-singles:])
-    old = sorted(arrivals.keys() - alone)
-    shift = max(((first ^ last).bit_length() for first, last in old), default=0)
-    while len({first >> shift for first, _ in old}) > max(singles // 2, 1):
-        shift += 1
-    groups: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for span in old:
-        groups[span[0] >> shift].append(span)
-    return [*groups.values(), *([span] for span in alone)]
-
-
-def _plan_events(blocks: list[tuple[str | None, int]], max_steps: int, max_bytes: int) -> set[int]:
-    """Which of one worker's blocks (step, size; oldest first) stay: whole steps, newest first, while they fit.
-
-    A block outside every step stands alone. A newest step that outgrows the budget by itself keeps its newest blocks.
-    """
-    units: dict[str | int, list[int]] = defaultdict(list)
-    for place in range(len(blocks))[: -_MAX_EVENT_BLOCKS - 1 : -1]:
-        units[blocks[place][0] or place].append(place)
-    kept: set[int] = set()
-    for key, places in units.items():
-        max_steps -= isinstance(key, str)
-        if isinstance(key, str) and max_steps < 0:
-            continue
-        if kept and sum(blocks[place][1] for place in places) > max_bytes:
-            break
-        for place in places:
-            if kept and blocks[place][1] > max_bytes:
-                return kept
-            kept.add(place)
-            max_bytes -= blocks[place][1]
-    return kept
 
 
 def _step_key(events: WorkerEvents) -> str | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import structlog
 
 from collector.fold.fold import State
+from collector.store import format_1
 from collector.store.directory import FORMAT_VERSION
 from collector.store.errors import DamagedError, StorageError
 from collector.store.files import atomic_file
@@ -16,6 +17,7 @@ from collector.store.packing import Packed, unpack
 log = structlog.get_logger()
 
 _MAGIC = b"opcollector checkpoint %d\n" % FORMAT_VERSION
+_MAGIC_OF_FORMAT_1 = b"opcollector checkpoint 1\n"
 
 
 @dataclass(slots=True)
@@ -29,6 +31,10 @@ def checkpoint_parts(packed: Packed[Checkpoint]) -> list[bytes]:
 
 
 def parse_checkpoint(data: bytes) -> Checkpoint:
+    if data.startswith(_MAGIC_OF_FORMAT_1):
+        checkpoint = unpack(data[len(_MAGIC_OF_FORMAT_1) :], Checkpoint)
+        format_1.upgrade_state(checkpoint.state)
+        return checkpoint
     if not data.startswith(_MAGIC):
         raise DamagedError("it does not begin as a checkpoint does")
     return unpack(data[len(_MAGIC) :], Checkpoint)

@@ -9,7 +9,7 @@ from pathlib import Path
 from collector.store.errors import StorageError
 from collector.store.files import UNFINISHED, atomic_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +62,9 @@ def open_directory(root: Path) -> Iterator[DataDirectory]:
         if not directory.format_file.exists():
             for folder in folders:
                 folder.mkdir(exist_ok=True)
-            with atomic_file(directory.format_file) as out:
-                out.write(b"%d\n" % FORMAT_VERSION)
-        check_format(directory.format_file.read_bytes(), directory.format_file)
+            _write_format(directory)
+        elif check_format(directory.format_file.read_bytes(), directory.format_file) < FORMAT_VERSION:
+            _write_format(directory)  # before anything is migrated, so that an older version never opens half of that
         for folder in folders[1:]:
             folder.mkdir(exist_ok=True)
             for leftover in folder.rglob(f".*{UNFINISHED}"):
@@ -72,7 +72,13 @@ def open_directory(root: Path) -> Iterator[DataDirectory]:
         yield directory
 
 
-def check_format(version: bytes, path: Path) -> None:
+def _write_format(directory: DataDirectory) -> None:
+    with atomic_file(directory.format_file) as out:
+        out.write(b"%d\n" % FORMAT_VERSION)
+
+
+def check_format(version: bytes, path: Path) -> int:
+    """Returns the version, if this one reads it."""
     if not version.strip().isdigit():
         raise StorageError(f"{path} does not hold a format version; restore the directory from a backup")
     if int(version) > FORMAT_VERSION:
@@ -80,3 +86,4 @@ def check_format(version: bytes, path: Path) -> None:
             f"{path} has format {int(version)}, newer than the {FORMAT_VERSION} that this version reads; "
             "upgrade opcollector"
         )
+    return int(version)

@@ -11,24 +11,30 @@ Field names are thus a stored format: a new field needs a default, and none can 
 
 import struct
 import zlib
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.model.steps import STEP_ROW
 from collector.store.errors import DamagedError
 
 T = TypeVar("T")
 
 _PREFIX = struct.Struct("<IQ")
-_STEP_ROWS = "steps-1"
+
+
+class _Array(NamedTuple):
+    """The first two are types of elements; `size` is in bytes."""
+
+    in_memory: str
+    as_stored: str
+    size: int
 
 
 class _Header(msgspec.Struct):
     value: msgspec.Raw
-    arrays: list[tuple[str, str, int]]  # type in memory, type as stored, length in bytes
+    arrays: list[_Array]
 
 
 class Packed(Generic[T]):
@@ -45,7 +51,8 @@ class Packed(Generic[T]):
 
     def parts(self) -> list[bytes]:
         stored = [_store(array) for _, array in self._arrays.values()]
-        header = _Header(msgspec.Raw(self._value), [(kind, as_stored, len(data)) for kind, as_stored, data in stored])
+        arrays = [_Array(in_memory, as_stored, len(data)) for in_memory, as_stored, data in stored]
+        header = _Header(msgspec.Raw(self._value), arrays)
         compressed = zlib.compress(msgspec.json.encode(header), 1)
         body = [len(compressed).to_bytes(8, "little"), compressed, *(data for _, _, data in stored)]
         checksum = 0
@@ -60,33 +67,44 @@ def pack(value: object) -> bytes:
 
 def unpack(data: bytes, kind: type[T]) -> T:
     """Arrays that were one object are one object again."""
-    view = memoryview(data)
-    if len(data) < _PREFIX.size or zlib.crc32(view[4:]) != _PREFIX.unpack_from(data)[0]:
-        raise DamagedError("its checksum does not match")
-    offset = _PREFIX.size + _PREFIX.unpack_from(data)[1]
-    header = msgspec.json.decode(zlib.decompress(view[_PREFIX.size : offset]), type=_Header)
-    arrays = []
-    for in_memory, as_stored, length in header.arrays:
-        arrays.append(_load(in_memory, as_stored, view[offset : offset + length]))
-        offset += length
+    header, stored = _open(data)
+    arrays = [_load(array.in_memory, array.as_stored, raw) for array, raw in zip(header.arrays, stored, strict=True)]
     return msgspec.json.decode(header.value, type=kind, dec_hook=lambda _, number: arrays[number])
 
 
+def stored_arrays(data: bytes) -> list[memoryview]:
+    """The bytes of a packed value's arrays, for a migration from a layout that is gone."""
+    return _open(data)[1]
+
+
+def _open(data: bytes) -> tuple[_Header, list[memoryview]]:
+    view = memoryview(data)
+    if len(data) < _PREFIX.size:
+        raise DamagedError("it is cut short")
+    checksum, header_bytes = _PREFIX.unpack_from(data)
+    if zlib.crc32(view[4:]) != checksum:
+        raise DamagedError("its checksum does not match")
+
+    offset = _PREFIX.size + header_bytes
+    header = msgspec.json.decode(zlib.decompress(view[_PREFIX.size : offset]), type=_Header)
+    stored = []
+    for array in header.arrays:
+        stored.append(view[offset : offset + array.size])
+        offset += array.size
+    return header, stored
+
+
 def _store(array: NDArray[Any]) -> tuple[str, str, bytes]:
-    if array.dtype == STEP_ROW:
-        return _STEP_ROWS, _STEP_ROWS, array.tobytes()
     if array.dtype == object:
         return "O", "json", msgspec.json.encode(array.tolist())
     narrow = array.dtype
-    if narrow == np.int64:  # a negative value reads as a huge one here, and so keeps all 8 bytes
-        narrow = np.min_scalar_type(int(array.view(np.uint64).max(initial=0)))
+    if array.dtype.kind == "i" and array.min(initial=0) >= 0:
+        narrow = np.min_scalar_type(int(array.max(initial=0)))
     narrow = narrow.newbyteorder("<")
     return array.dtype.str, narrow.str, array.astype(narrow, copy=False).tobytes()
 
 
 def _load(in_memory: str, as_stored: str, data: memoryview) -> NDArray[Any]:
-    if as_stored == _STEP_ROWS:
-        return np.frombuffer(data, STEP_ROW)
     if as_stored == "json":
         return np.array(msgspec.json.decode(data), object)
     return np.frombuffer(data, as_stored).astype(in_memory)

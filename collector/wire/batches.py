@@ -1,9 +1,8 @@
 """Recordings to wire batches and back."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,22 +10,23 @@ from numpy.typing import NDArray
 
 from collector.model.errors import InputError, LimitError
 from collector.model.events import EventBatch, StepId
-from collector.model.ops import Frame, Kind, Op, Shape, shared_stack
+from collector.model.ops import Kind, Op, Shape
 from collector.model.recording import CoreSpec, Recording, Step
+from collector.model.vitals import Summary
 from collector.model.xprof import op_metrics
 from collector.proto.v1 import batch_pb2 as pb
+from collector.wire import workers
 from collector.wire.limits import MAX_BATCH_BYTES
+from collector.wire.steps import decode_columns, decode_record, encode_columns, encode_record
 
 _ROOM = MAX_BATCH_BYTES - 2048  # the rest is for names and the sequence
 _COLUMNS = {
     field: field.name for field in pb.EventColumns.DESCRIPTOR.fields if field.message_type is pb.Column.DESCRIPTOR
 }
 _WIDTHS = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
-_OP_SCALARS = ("name", "type", "module_id", "node", "in_graph", "device", "dtype")
+_OP_SCALARS = ("name", "type", "module_id", "node", "in_graph", "device", "dtype", "overflow", "shapes_vary")
 _OP_COSTS = ("flops", "transcendentals", "bytes_accessed", "optimal_ns")
 _OP_LISTS = ("scope", "inputs", "shape", "extra_types")
-_STEP_FIELDS = [field.name for field in fields(Step) if field.name != "id"]
-_STEP_VALUES = attrgetter(*_STEP_FIELDS)
 _CORE_FIELDS = [field.name for field in pb.CoreSpec.DESCRIPTOR.fields]
 
 
@@ -49,7 +49,10 @@ def cut(recording: Recording, run: str, stream: int = 0, first_number: int = 0) 
             piece.ClearField("op_ids")
             size -= repeated
         last_op_ids = op_ids or last_op_ids
-        getattr(batch, field).append(piece)
+        if field in ("pulse", "info"):
+            getattr(batch, field).CopyFrom(piece)
+        else:
+            getattr(batch, field).append(piece)
         used += size + 4
     yield batch
 
@@ -59,13 +62,26 @@ def decode(batch: pb.Batch) -> Recording:
     events: list[EventBatch] = []
     for columns in batch.events:
         events.append(_decode_events(columns, events[-1] if events else None))
+
+    steps = [decode_record(record) for record in batch.steps]
+    summaries: dict[str, Summary] = {}
+    for message in batch.step_columns:
+        more_steps, more_summaries = decode_columns(message)
+        steps += more_steps
+        summaries |= more_summaries
+
     return Recording(
-        batch.worker,
-        [decode_op(op) for op in batch.ops],
-        [CoreSpec(**{name: getattr(core, name) for name in _CORE_FIELDS}) for core in batch.cores],
-        events,
-        [Step(StepId(step.step.index, step.step.number), *_STEP_VALUES(step)) for step in batch.steps],
-        [(core.device, core.db) for core in batch.op_metrics],
+        worker=batch.worker,
+        ops=[decode_op(op) for op in batch.ops],
+        cores=[CoreSpec(**{name: getattr(core, name) for name in _CORE_FIELDS}) for core in batch.cores],
+        events=events,
+        steps=steps,
+        op_metrics=[(core.device, core.db) for core in batch.op_metrics],
+        summaries=summaries,
+        stack_nodes=[workers.decode_node(node) for node in batch.stack_nodes],
+        stack_samples=[workers.decode_samples(samples) for samples in batch.stack_samples],
+        pulse=workers.decode_pulse(batch.pulse) if batch.HasField("pulse") else None,
+        info=workers.decode_info(batch.info) if batch.HasField("info") else None,
     )
 
 
@@ -79,15 +95,32 @@ def _pieces(recording: Recording) -> Iterator[tuple[str, Any, int]]:
         yield sized("ops", encode_op(op))
     for core in recording.cores:
         yield sized("cores", pb.CoreSpec(**asdict(core)))
-    for item in in_step_order(recording):
-        if isinstance(item, Step):
-            step = pb.StepId(index=item.id.ordinal, number=item.id.number)
-            yield sized("steps", pb.StepRecord(step=step, **{name: getattr(item, name) for name in _STEP_FIELDS}))
-        else:
-            yield from (("events", _encode_events(events), events.nbytes) for events in _halved(item))
+
+    # Steps without vitals travel as records, which every daemon reads.
+    as_columns = any(step.vitals for step in recording.steps)
+    ordered = in_step_order(recording)
+    for item in ordered:
+        if isinstance(item, EventBatch):
+            for events in _halved(item):
+                yield "events", _encode_events(events), events.nbytes
+        elif not as_columns:
+            yield sized("steps", encode_record(item))
+    if as_columns:
+        for columns in encode_columns([item for item in ordered if isinstance(item, Step)], recording.summaries):
+            yield sized("step_columns", columns)
+
     for device, db in recording.op_metrics:
         for part in op_metrics.split(db, _ROOM - 2048):
             yield sized("op_metrics", pb.CoreOpMetrics(device=device, db=part))
+    for node in recording.stack_nodes:
+        yield sized("stack_nodes", workers.encode_node(node))
+    for samples in recording.stack_samples:
+        for message in workers.encode_samples(samples):
+            yield sized("stack_samples", message)
+    if recording.pulse:
+        yield sized("pulse", workers.encode_pulse(recording.pulse))
+    if recording.info:
+        yield sized("info", workers.encode_info(recording.info))
 
 
 def in_step_order(recording: Recording) -> list[EventBatch | Step]:
@@ -155,7 +188,7 @@ def _decode_op_ids(data: bytes) -> NDArray[np.uint64]:
 def encode_op(op: Op) -> pb.OpDefinition:
     plain: dict[str, Any] = {name: getattr(op, name) for name in (*_OP_SCALARS, *_OP_COSTS, *_OP_LISTS, "kind")}
     return pb.OpDefinition(
-        stack=[pb.StackFrame(**frame._asdict()) for frame in op.stack],
+        stack=workers.encode_frames(op.stack),
         input_shapes=[pb.OpShape(slot=slot, dims=dims) for slot, dims in op.input_shapes],
         output_shapes=[pb.OpShape(slot=slot, dims=dims) for slot, dims in op.output_shapes],
         **plain,
@@ -177,7 +210,7 @@ def _parse_op(data: bytes) -> Op:
     plain["extra_types"] = tuple(sorted(set(message.extra_types)))
     return Op(
         kind=Kind(message.kind),
-        stack=shared_stack(Frame(f.file, f.line, f.function, f.function_line) for f in message.stack),
+        stack=workers.decode_frames(message.stack),
         input_shapes=tuple(Shape(shape.slot, tuple(shape.dims)) for shape in message.input_shapes),
         output_shapes=tuple(Shape(shape.slot, tuple(shape.dims)) for shape in message.output_shapes),
         **plain,

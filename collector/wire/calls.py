@@ -21,4 +21,5 @@ def step_done(call: StepDoneRequest, step: StepId) -> Step:
         call.total_runops,
         call.final_status.code,
         call.final_status.message,
+        vitals=dict(sorted(call.vitals.items())),
     )

@@ -2,12 +2,17 @@
 
 import math
 import re
+from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
+from google.protobuf.message import Message
 
 from collector.model.errors import InputError, LimitError
 from collector.model.events import EventBatch, StepId
+from collector.model.history import op_vitals
 from collector.model.ops import Op
+from collector.model.pulses import Pulse
 from collector.model.recording import Recording, Step
 from collector.model.totals import largest
 from collector.model.xprof import op_metrics
@@ -15,7 +20,20 @@ from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
 from collector.wire import calls
 from collector.wire.batches import decode
-from collector.wire.limits import MAX_BATCH_BYTES, MAX_DURATION_NS, MAX_LABEL_LENGTH, Limits
+from collector.wire.limits import (
+    MAX_BATCH_BYTES,
+    MAX_DURATION_NS,
+    MAX_ERROR_LENGTH,
+    MAX_FRAME_TEXT_LENGTH,
+    MAX_INFO_BYTES,
+    MAX_LABEL_LENGTH,
+    MAX_PULSE_BYTES,
+    MAX_VITAL_NAME_LENGTH,
+    MAX_VITAL_VALUE,
+    MAX_VITALS,
+    Limits,
+)
+from collector.wire.workers import encode_info, encode_pulse
 
 _RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _LARGEST = 2**63 - 2
@@ -39,6 +57,7 @@ def check_label(what: str, name: str) -> None:
 def check_batch(batch: Batch, limits: Limits) -> None:
     _check_message(batch)
     _check_range("dropped_steps", batch.dropped_steps, 2**40)
+    _check_length("the error with which the worker ended", batch.idle.error, MAX_ERROR_LENGTH)
     check_recording(decode(batch), limits)
 
 
@@ -55,6 +74,11 @@ def check_recording(recording: Recording, limits: Limits) -> None:
         _check_events(events)
     for step in recording.steps:
         _check_step(step, limits)
+    _check_stacks(recording)
+    if recording.pulse:
+        _check_pulse(recording.pulse)
+    if recording.info:
+        _check_size("the worker's description", encode_info(recording.info), MAX_INFO_BYTES)
     for device, db in recording.op_metrics:
         check_label("device", device)
         op_metrics.check(db)
@@ -117,6 +141,7 @@ def _check_events(events: EventBatch) -> None:
         "lane": len(events.lanes) - 1,
         "label": len(events.texts) - 1,
         "details": len(events.texts) - 1,
+        "shapes": len(events.texts) - 1,
         "duration_ps": 999,
         "self_ps": 999,
     }
@@ -142,6 +167,58 @@ def _check_step(step: Step, limits: Limits) -> None:
     _check_range("the step's number of ops", step.expected_events, 2**40)
     _check_range("the step's overhead_ns", step.overhead_ns, MAX_DURATION_NS)
     _check_text("the step's status message", step.status_message, limits)
+    if step.vitals:
+        _check_vitals(step.vitals)
+
+
+def check_vital_name(name: str) -> None:
+    if not 0 < len(name) <= MAX_VITAL_NAME_LENGTH:
+        raise LimitError(f"the vital {name[:100]!r} needs a name of 1 to {MAX_VITAL_NAME_LENGTH} characters")
+    if name.startswith(op_vitals.PREFIX):
+        raise InputError(f"the vital {name!r} needs another name: the daemon's own start with {op_vitals.PREFIX!r}")
+
+
+@lru_cache(maxsize=256)  # a job's steps mostly have the same
+def _check_vital_names(names: tuple[str, ...]) -> None:
+    if len(names) > MAX_VITALS:
+        raise LimitError(f"a step has {len(names)} vitals; the limit is {MAX_VITALS}")
+    for name in names:
+        check_vital_name(name)
+
+
+def _check_vitals(vitals: Mapping[str, int]) -> None:
+    _check_vital_names(tuple(vitals))
+    if min(vitals.values()) < 0 or max(vitals.values()) > MAX_VITAL_VALUE:
+        for name, value in vitals.items():
+            _check_range(f"the vital {name!r}", value, MAX_VITAL_VALUE)
+
+
+def _check_stacks(recording: Recording) -> None:
+    for node in recording.stack_nodes:
+        for text in (node.frame.file, node.frame.function):
+            _check_length("a frame's file or function", text, MAX_FRAME_TEXT_LENGTH)
+    for samples in recording.stack_samples:
+        _check_range("the samples' last step", samples.last_step, 2**62)
+        _check_range("the samples' first step", samples.first_step, samples.last_step)
+        _check_range("the samples' time in ns", sum(samples.weights_ns.values()), MAX_DURATION_NS)
+        _check_range("a stack's time in ns", min(samples.weights_ns.values(), default=0), MAX_DURATION_NS)
+
+
+def _check_pulse(pulse: Pulse) -> None:
+    _check_range("the pulse's step", pulse.after_step or 0, 2**62)
+    _check_range("the pulse's elapsed_ns", pulse.elapsed_ns, MAX_DURATION_NS)
+    _check_range("the pulse's still_ns", pulse.still_ns, MAX_DURATION_NS)
+    _check_size("the pulse", encode_pulse(pulse), MAX_PULSE_BYTES)
+
+
+def _check_size(what: str, message: Message, most: int) -> None:
+    if (size := message.ByteSize()) > most:
+        raise LimitError(f"{what} has {size} bytes; the limit is {most}")
+
+
+def _check_length(what: str, text: str, most: int) -> None:
+    if len(text) > most:
+        raise LimitError(f"{what} has {len(text)} characters; the limit is {most}")
 
 
 def _check_step_id(step: StepId) -> None:

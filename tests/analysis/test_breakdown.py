@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collector.analysis.breakdown import break_down
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Kind, Op
 from collector.model.recording import Recording, Step

@@ -1,7 +1,7 @@
 import pytest
 
 from collector.analysis.sampling_plan import new_rate, step_ahead
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.model.events import StepId
 from collector.model.recording import Recording, Step
 from collector.model.run_settings import RunSettings

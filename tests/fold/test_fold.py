@@ -2,13 +2,15 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collector.fold.fold import Fold, State, profile_of
+from collector.fold.builder import profile_of
+from collector.fold.counters import OVERFLOW
+from collector.fold.fold import Fold, State
 from collector.model.events import EventBatch, StepId
+from collector.model.history.steps import COLUMNS
 from collector.model.ops import OTHER, Frame, Op
 from collector.model.profile import merge_profiles
 from collector.model.recording import Recording, Step
@@ -49,6 +51,11 @@ def figures(profile, column):
         for core in profile.cores()
         for op_id, value in zip(core.totals.op_ids.tolist(), core.totals[column].tolist(), strict=True)
     }
+
+
+def table_of(rows):
+    vitals = [values for _, column in sorted(rows.vitals.items()) for values in (column.values, column.steps)]
+    return zip(*(rows[name] for name in COLUMNS), *vitals, strict=True)
 
 
 def random_pieces(rows, rng):
@@ -95,7 +102,7 @@ def test_profiles_merge_associatively_and_commutatively(a, b, c):
         assert result.workers == results[0].workers
         assert (result.ops, result.step_numbers) == (results[0].ops, results[0].step_numbers)
         assert result.op_history == results[0].op_history
-        assert np.array_equal(*(np.sort(p.steps, order=["worker", "stream", "index"]) for p in (result, results[0])))
+        assert sorted(table_of(result.steps)) == sorted(table_of(results[0].steps))
     assert results[0].totals().sum("count") == sum(part.totals().sum("count") for part in (a, b, c))
 
 
@@ -131,7 +138,7 @@ def test_what_a_series_has_counted_stays_when_the_graph_changes_a_type():
     node = Op("n", "Guess", node=True)
     from_graph = batch(steps([1], {replace(node, type="Real", in_graph=True): 5}), number=1)
     counters = folded(batch(steps([0], {node: 7})), from_graph).runs["r"].counters
-    assert dict(zip(counters.types, counters.type_ns, strict=True)) == {"other": 0, "Guess": 7, "Real": 5}
+    assert dict(zip(counters.types, counters.type_ns, strict=True)) == {OVERFLOW: 0, "Guess": 7, "Real": 5}
 
 
 def test_ops_past_the_cap_count_under_other():
@@ -152,7 +159,8 @@ def test_unary_calls_join_the_open_step():
             fold.apply(Record(one_op=RecordOneOpRequest(run="r", worker="w", device="d", stats={"node_name": "n"})))
         fold.apply(Record(step_done=StepDoneRequest(run="r", worker="w", finish_time=5, total_runops=total)))
     rows = fold.take_changes().recent["r"].steps()
-    assert rows[["step", "events", "expected_events", "duration_ns"]].tolist() == [(0, 2, 2, 5000), (1, 1, 3, 5000)]
+    columns = (rows[name] for name in ("step", "events", "expected_events", "duration_ns"))
+    assert list(zip(*columns, strict=True)) == [(0, 2, 2, 5000), (1, 1, 3, 5000)]
     assert fold.runs["r"].workers["w"].counts.incomplete == 1
 
 
@@ -180,7 +188,7 @@ def test_a_large_step_is_cut_to_fit_and_still_counts_as_one():
 
 def test_an_op_without_a_type_does_not_lend_its_name_to_a_series():
     counters = folded(batch(steps([0], {Op("layer0/w", node=True): 7}))).runs["r"].counters
-    assert dict(zip(counters.types, counters.type_ns, strict=True)) == {"other": 7}
+    assert dict(zip(counters.types, counters.type_ns, strict=True)) == {OVERFLOW: 7}
 
 
 def test_ended_runs_give_their_series_to_new_ones_and_return_with_their_counters():
@@ -214,7 +222,7 @@ def test_counters_of_unary_calls_do_not_depend_on_when_they_were_looked_at():
         counters = fold.settled().runs["r"].counters
         return {name: counters.type_count[place] for name, place in counters.types.items()}
 
-    assert counted(looking=False) == counted(looking=True) == {"other": 0, "Mul": 1, "Add": 1}
+    assert counted(looking=False) == counted(looking=True) == {OVERFLOW: 0, "Mul": 1, "Add": 1}
 
 
 def test_step_numbers_that_skip_take_bounded_room_and_are_counted_exactly():

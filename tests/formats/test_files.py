@@ -6,7 +6,7 @@ import shutil
 import pytest
 from google.protobuf import text_format
 
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.formats.files import FileReader
 from collector.formats.tfprof.snapshot import write_snapshot
 from collector.model.errors import InputError, LimitError

@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from collector.analysis.views.op_stacks import stack_samples
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.formats.pprof import pprof_of_code_view, pprof_of_samples
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId

@@ -7,7 +7,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from collector.cli.remote import Remote
 from collector.client.transport.connection import CollectorError, Credentials
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.proto.v1.ingest_pb2_grpc import IngestStub
 from collector.proto.v1.query_pb2 import Selector
 from collector.queries.catalog import QUESTIONS, find_query

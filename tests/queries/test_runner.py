@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.model.tiers import Tier
 from collector.proto.v1.diagnosis_pb2 import BreakdownRequest
 from collector.proto.v1.query_pb2 import Selector, TopRequest

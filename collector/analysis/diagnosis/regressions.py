@@ -8,9 +8,9 @@ import numpy as np
 from collector.analysis.diagnosis.op_types import OpTypes
 from collector.analysis.diagnosis.shifts import MIN_SIDE, Rise, Values, find_rise
 from collector.analysis.diagnosis.step_times import StepTimes
+from collector.model.history.op_windows import OpWindow
 from collector.model.ops import Kind
 from collector.model.profile import Profile, WorkerEvents
-from collector.model.steps import OpWindow
 from collector.model.totals import Totals, merge_totals
 from collector.model.units import duration
 from collector.proto.v1.diagnosis_pb2 import Regression, RegressionsResponse

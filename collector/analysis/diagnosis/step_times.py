@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.analysis.diagnosis.shifts import Values
+from collector.model.history.op_vitals import DEVICE, HOST, has_op_vitals, op_vital
+from collector.model.history.steps import StepRows
 from collector.model.ops import Kind
-from collector.model.steps import StepRows
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,10 @@ class StepTimes:
         good = np.flatnonzero(rows["finished"] > rows["failed"])
         good = good[_current(rows["worker"][good], rows["step"][good], rows["start_ns"][good])]
         steps = rows["finished"][good].astype(np.float64)
-        host, accelerator = (rows[name][good] / steps[:, None] for name in ("host_ns", "accelerator_ns"))
+        host, accelerator = (
+            np.nan_to_num(np.column_stack([rows.vital(op_vital(side, kind))[good] for kind in Kind]))
+            for side in (HOST, DEVICE)
+        )
         on_accelerator = accelerator[:, Kind.COMPUTE] + accelerator[:, Kind.COPY]
         # Beside an accelerator, the host's runtime calls mostly wait for it.
         on_host = host[:, Kind.COMPUTE] + host[:, Kind.COPY] + host[:, Kind.RUNTIME] * (on_accelerator == 0)
@@ -44,7 +48,7 @@ class StepTimes:
             step=rows["step"][good],
             single=rows["index"][good] >= 0,
             profiled=rows["profiled"][good] > 0,
-            has_events=rows["events"][good] > 0,
+            has_events=has_op_vitals(rows)[good],
             duration_ns=rows["duration_ns"][good] / steps,
             collective_ns=np.maximum(host[:, Kind.COLLECTIVE], accelerator[:, Kind.COLLECTIVE]),
             input_ns=host[:, Kind.INPUT],

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from collector.client.notices import warn_once
 from collector.proto.v1 import batch_pb2 as pb
+from collector.wire.format_1 import RECORD_BYTES
 from collector.wire.limits import MAX_BATCH_BYTES
 
 _MAX_UNACKED_BATCHES = 16
@@ -21,6 +22,11 @@ class _Piece(NamedTuple):
     data: bytes
     serial: int = 0  # counts up from 1; 0 for an op's definition
     steps: tuple[int, ...] = ()
+
+    @property
+    def cost(self) -> int:
+        """Its steps have room to travel as records, which a daemon of format 1 needs."""
+        return _cost(self.data) + RECORD_BYTES * len(self.steps)
 
 
 class _Sent(NamedTuple):
@@ -75,7 +81,7 @@ class Outbox:
             for data in pieces:
                 self._serial += 1
                 self._waiting.append(_Piece(data, self._serial, steps))
-                self._size += _cost(data)
+                self._size += self._waiting[-1].cost
             full = self._size > self._max_bytes
             while self._size > self._max_bytes and self._waiting:
                 self._drop_oldest()
@@ -163,9 +169,9 @@ class Outbox:
         if steps != self._last_dropped:
             self.dropped_steps += len(steps)
         self._last_dropped, self._dropping, self._lost = steps, True, True
-        self._size -= _cost(self._waiting.popleft().data)
+        self._size -= self._waiting.popleft().cost
         while steps and self._waiting and self._waiting[0].steps == steps:
-            self._size -= _cost(self._waiting.popleft().data)
+            self._size -= self._waiting.popleft().cost
 
     def _seal(self) -> int | None:
         """Joins what waits into a batch, and returns its number."""
@@ -178,7 +184,7 @@ class Outbox:
         self._number += 1
         self._reported_steps = self.dropped_steps
         lowest = min((piece.serial for piece in pieces), default=0)
-        self._sent[self._number] = _Sent(pieces, lowest, sum(_cost(piece.data) for piece in pieces))
+        self._sent[self._number] = _Sent(pieces, lowest, sum(piece.cost for piece in pieces))
         return self._number
 
     def _take(self) -> list[_Piece]:
@@ -192,9 +198,9 @@ class Outbox:
         for piece in pieces:
             del self._definitions[piece.data]
             self._definition_bytes -= len(piece.data)
-        while not self._definitions and self._waiting and (not pieces or _cost(self._waiting[0].data) <= room):
+        while not self._definitions and self._waiting and (not pieces or self._waiting[0].cost <= room):
             pieces.append(self._waiting.popleft())
-            room -= _cost(pieces[-1].data)
+            room -= pieces[-1].cost
         return pieces
 
 

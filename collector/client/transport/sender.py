@@ -16,6 +16,7 @@ from collector.client.transport.outbox import Outbox
 from collector.model.run_settings import RunSettings
 from collector.model.sampling import settings_of
 from collector.proto.v1.ingest_pb2 import Ack
+from collector.wire.format_1 import in_format_1
 
 _STREAM = "/opcollector.v1.Ingest/Stream"
 _FIRST_DELAY_SECONDS = 0.1
@@ -57,6 +58,7 @@ class Sender:
         self._call: Any = None
         self._thread: threading.Thread | None = None
         self._reached = self.connected = False
+        self._daemon_format = 0  # as of its last ack, which always comes before data is sent
         self.tried = threading.Event()
 
     @property
@@ -140,6 +142,8 @@ class Sender:
         while not ended.is_set():
             if batch := self._outbox.batch_after(number, _PING_SECONDS, ended):
                 number, data = batch
+                if self._daemon_format < 2:
+                    data = in_format_1(data)
             elif time.monotonic() - last_sent >= _PING_SECONDS:
                 data = self._ping
             else:
@@ -148,6 +152,7 @@ class Sender:
             yield data
 
     def _take(self, ack: Ack) -> None:
+        self._daemon_format = ack.format
         if ack.refusal:
             warn_once("refusal", f"the daemon at {self._address} refused data: {ack.refusal}")
         else:

@@ -13,11 +13,11 @@ import numpy as np
 from collector.formats.chrome import trace_json
 from collector.formats.chrome.trace_json import micros
 from collector.model.errors import InputError
+from collector.model.history.steps import StepRows, worker_key
 from collector.model.ops import Kind, Op
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.recording import is_accelerator
 from collector.model.selection import coverage_of_steps
-from collector.model.steps import StepRows, worker_key
 from collector.model.tfprof.rules import producer
 from collector.proto.v1.query_pb2 import Coverage
 
@@ -59,7 +59,7 @@ def timeline_chunks(profile: Profile, *, op_ids: Collection[int] | None = None) 
         )
     keys = {(worker_key(one.worker), one.stream, one.batch.step.ordinal) for one in profile.events if one.batch.step}
     steps = profile.steps[(profile.steps["finished"] > 0) & (profile.steps["profiled"] > 0)]
-    steps = steps[np.array([key in keys for key in steps[["worker", "stream", "index"]].tolist()], bool)]
+    steps = steps[np.array([key in keys for key in steps.step_keys()], bool)]
     base_ns = min([*(one.batch.base_ns for one in profile.events), *steps["start_ns"].tolist()])
     wanted = None if op_ids is None else set(op_ids)
     return trace_json.document(_events(profile, steps, wanted, base_ns), base_ns)
@@ -116,10 +116,10 @@ def _op_args(op: Op) -> dict[str, Any]:
 
 
 def _step_spans(steps: StepRows, device: str, base_ns: int) -> Iterator[_Span]:
-    for row in steps:
-        number, start_ns, end_ns = int(row["step"]), int(row["start_ns"]) - base_ns, int(row["finish_ns"]) - base_ns
-        args = {"step": number, "failed": bool(row["failed"])}
-        yield _Span(f"step {number}", None, device, _STEPS_LANE, start_ns, end_ns, args, (0, -2))
+    columns = (steps[name].tolist() for name in ("step", "start_ns", "finish_ns", "failed"))
+    for number, start_ns, finish_ns, failed in zip(*columns, strict=True):
+        args = {"step": number, "failed": bool(failed)}
+        yield _Span(f"step {number}", None, device, _STEPS_LANE, start_ns - base_ns, finish_ns - base_ns, args, (0, -2))
 
 
 def _process(name: str, pid: int, spans: Sequence[_Span]) -> Iterator[str]:

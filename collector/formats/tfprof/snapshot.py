@@ -13,9 +13,10 @@ from collector.formats.tfprof.reader import read_tfprof
 from collector.formats.tfprof.writer import ProfileProtoWriter
 from collector.model.errors import InputError
 from collector.model.events import StepId
+from collector.model.history import op_vitals
+from collector.model.history.steps import StepRows, worker_key
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.recording import Recording, Step
-from collector.model.steps import worker_key
 from collector.proto.v1.snapshot_pb2 import SnapshotBatches
 from collector.proto.v1.tfprof_pb2 import ProfileProto
 from collector.wire import batches
@@ -123,16 +124,22 @@ def _step_records(profile: Profile, retained: Sequence[WorkerEvents]) -> dict[tu
     """The finished steps among those retained, by worker key, stream and step index."""
     numbers = list({events.batch.step.number for events in retained if events.batch.step})
     rows = profile.steps[np.isin(profile.steps["step"], numbers) & (profile.steps["finished"] > 0)]
-    return {
-        (int(row["worker"]), int(row["stream"]), int(row["index"])): Step(
-            StepId(int(row["index"]), int(row["step"])),
-            int(row["start_ns"]),
-            int(row["finish_ns"]),
-            cleanup_ns=int(row["finish_ns"] + row["cleanup_ns"]) if row["cleanup_ns"] else 0,
-            expected_events=int(row["expected_events"]),
-            status_code=_STATUS_UNKNOWN if row["failed"] else 0,
-            profiled=True,
-            overhead_ns=int(row["overhead_ns"]),
-        )
-        for row in rows
-    }
+    return {key: _step_record(rows, row) for row, key in enumerate(rows.step_keys())}
+
+
+def _step_record(rows: StepRows, row: int) -> Step:
+    def value(column: str) -> int:
+        return int(rows[column][row])
+
+    measured = {name: column for name, column in rows.vitals.items() if not name.startswith(op_vitals.PREFIX)}
+    return Step(
+        StepId(value("index"), value("step")),
+        value("start_ns"),
+        value("finish_ns"),
+        cleanup_ns=value("finish_ns") + value("cleanup_ns") if value("cleanup_ns") else 0,
+        expected_events=value("expected_events"),
+        status_code=_STATUS_UNKNOWN if value("failed") else 0,
+        profiled=True,
+        overhead_ns=value("overhead_ns"),
+        vitals={name: int(column.values[row]) for name, column in measured.items() if column.steps[row]},
+    )

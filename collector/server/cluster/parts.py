@@ -11,10 +11,10 @@ from collector.analysis.runs import summarize
 from collector.fold.counters import Counters
 from collector.fold.run_state import RunState
 from collector.fold.worker_state import WorkerState
+from collector.model.history.steps import worker_key
 from collector.model.profile import Profile, StepCounts, Worker, merge_profiles
 from collector.model.ranges import Ranges
 from collector.model.selection import matching, step_range
-from collector.model.steps import worker_key
 from collector.model.tiers import Tier
 from collector.model.totals import merge_totals
 from collector.proto.v1.peer_pb2 import PeerLoad
@@ -73,7 +73,9 @@ def needed(profiles: Sequence[Profile], load: PeerLoad) -> Profile:
     windows = profile.op_history if len(chosen) == len(workers) else ()
     if not tiers & (Tier.CORES | Tier.BY_WORKER):
         workers = _summed(workers)
-    return replace(profile, workers=workers, steps=rows, op_history=windows)
+    samples = profile.stack_history.take(np.isin(profile.stack_history.worker, keys))
+    stacks = profile.stacks if Tier.STACKS in tiers else {}
+    return replace(profile, workers=workers, steps=rows, op_history=windows, stacks=stacks, stack_history=samples)
 
 
 def _summed(workers: Mapping[str, Worker]) -> dict[str, Worker]:

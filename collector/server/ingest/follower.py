@@ -11,8 +11,10 @@ from typing import Protocol
 import numpy as np
 
 from collector.fold.fold import Changes, Fold
+from collector.fold.late_kinds import rows_to_recompute, with_present_kinds
 from collector.model.errors import NotFoundError
 from collector.model.profile import Profile
+from collector.model.ranges import Ranges
 from collector.model.selection import matching, step_range
 from collector.model.tiers import Tier
 from collector.proto.v1.journal_pb2 import Record
@@ -114,10 +116,12 @@ class Follower:
         if not tiers & Tier.STORED:
             return profile
         archived = self.archive_changes()
+        outdated = self.fold.runs[run].table.outdated
 
         def read() -> Profile:
             notes = _notes_on(archived.exception())
-            return self._with_stored_tiers(profile.noting(*notes), run, selector, tiers)
+            loaded = self._with_stored_tiers(profile.noting(*notes), run, selector, tiers)
+            return self._with_present_kinds(loaded, run, outdated)
 
         return await asyncio.wrap_future(self.thread.submit(read))
 
@@ -132,7 +136,18 @@ class Follower:
         if Tier.EVENTS in tiers:
             workers = matching(profile.workers, selector.workers, "worker", must_match=False)
             profile = replace(profile, events=self.archive.events(run, workers, first, last))
+        if Tier.STACKS in tiers:
+            profile = replace(profile, stack_history=self.archive.samples(run))
         return profile
+
+    def _with_present_kinds(self, profile: Profile, run: str, outdated: Ranges) -> Profile:
+        rows = profile.steps[rows_to_recompute(profile.steps, outdated)]
+        if not len(rows):
+            return profile
+        keys = set(rows["worker"].tolist())
+        workers = [name for key, name in profile.worker_names().items() if key in keys]
+        retained = self.archive.events(run, workers, int(rows["step"].min()), int(rows["last_step"].max()))
+        return with_present_kinds(profile, outdated, retained)
 
     def _write_archive(self, through: int) -> None:
         while self._unarchived and self._unarchived[0][1] <= through:

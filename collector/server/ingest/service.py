@@ -21,6 +21,7 @@ from collector.server.errors import UnavailableError
 from collector.server.ingest.intake import Intake
 from collector.wire import validation
 from collector.wire.batches import cut
+from collector.wire.limits import FORMAT
 
 _UNSENT_ACKS = 32  # of one stream; past that it is not read, so a client that reads no acks stalls only itself
 
@@ -82,7 +83,7 @@ class IngestService(IngestServicer):
 
     async def _acknowledge(self, batch: Batch) -> pb.Ack:
         if {field.name for field, _ in batch.ListFields()} == {"run", "worker"}:
-            return pb.Ack(settings=self._intake.settings(batch.run))
+            return pb.Ack(settings=self._intake.settings(batch.run), format=FORMAT)
         try:
             with self._counting_refusals():
                 # What was counted is never refused, even if the limits have been lowered since.
@@ -90,12 +91,13 @@ class IngestService(IngestServicer):
                     validation.check_batch(batch, self._limits)
                     duplicate = await self._intake.accept(batch, [Record(batch=batch)], _devices(batch))
         except InputError as error:
-            return pb.Ack(number=batch.sequence.number, refusal=str(error))
+            return pb.Ack(number=batch.sequence.number, refusal=str(error), format=FORMAT)
         return pb.Ack(
             number=batch.sequence.number,
             duplicate=duplicate,
             missing_ops=self._intake.missing_ops(batch),
             settings=self._intake.settings(batch.run),
+            format=FORMAT,
         )
 
     async def _add(self, run: str, recording: Recording, sequence: Sequence) -> pb.Receipt:

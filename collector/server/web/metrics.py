@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import accumulate
@@ -10,9 +10,9 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from collector.fold.counters import STEP_BUCKETS_NS, Histogram
+from collector.fold.counters import OVERFLOW, STEP_BUCKETS_NS, Histogram
 from collector.fold.run_state import RunState
-from collector.model.ops import Kind
+from collector.model.ops import Kind, overflow_name
 from collector.server.background.snapshotter import Snapshotter
 from collector.server.engine import Engine
 
@@ -120,7 +120,7 @@ class Metrics(Collector):
         for table, kind in ((_COUNTERS, CounterMetricFamily), (_GAUGES, GaugeMetricFamily)):
             for name, (labels, description) in table.items():
                 family = kind(f"opcollector_{name}", description, labels=labels)
-                for label_values, value in reading.values[name].items():
+                for label_values, value in _with_overflow_named(reading.values[name]).items():
                     family.add_metric(label_values, value)
                 yield family
         bounds = [*(str(bound / 1e9) for bound in STEP_BUCKETS_NS), "+Inf"]
@@ -129,6 +129,21 @@ class Metrics(Collector):
             for run, own in reading.histograms[name].items():
                 histograms.add_metric([run], list(zip(bounds, accumulate(own.counts), strict=True)), own.sum_ns / 1e9)
             yield histograms
+
+
+def _with_overflow_named(values: Mapping[Labels, float]) -> Mapping[Labels, float]:
+    """Gives the op types or workers that have no series of their own a label that none of their run's has."""
+    taken = defaultdict(set)
+    for run, *others in filter(None, values):
+        taken[run].update(others[:1])
+
+    def named(labels: Labels) -> Labels:
+        if labels[1:2] != (OVERFLOW,):
+            return labels
+        run, _, *others = labels
+        return run, overflow_name(taken[run]), *others
+
+    return {named(labels): value for labels, value in values.items()}
 
 
 def _label(text: str) -> str:

@@ -39,7 +39,7 @@ async def page(engine: Engine, address: Address) -> dict[str, Any]:
     if bool(address.get("type")) == bool(address.get("op")):
         raise InputError("the address must name either a type or an op; choose one under Top ops in the overview")
     selector = address.selector()
-    needs = Tier.HISTORY | Tier.BY_WORKER
+    needs = Tier.HISTORY | Tier.BY_WORKER | Tier.SHAPES
     if selector.workers or selector.devices:
         needs |= Tier.EVENTS
     return await engine.compute(address.run, selector, needs, partial(_describe, address))

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from collector.analysis.diagnosis.step_times import StepTimes
+from collector.model.history.steps import worker_key
 from collector.model.profile import Profile
-from collector.model.steps import worker_key
 from collector.model.text import natural_order
 from collector.model.tiers import Tier
 from collector.model.units import safe

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Frame, Kind, Op
 from collector.model.recording import Recording, Step

@@ -6,10 +6,11 @@ from any rank. Both are drawn in runs of consecutive steps, so that long tails a
 
 import numpy as np
 
+from collector.model.history.op_windows import OpWindow
+from collector.model.history.steps import StepRows, worker_key
 from collector.model.ops import Kind, Op
 from collector.model.profile import Profile, StepCounts, Worker
 from collector.model.ranges import Ranges
-from collector.model.steps import STEP_ROW, OpWindow, worker_key
 from collector.model.totals import Totals
 from tests.analysis.diagnosis.noise import TYPES
 
@@ -64,14 +65,19 @@ def _profile(times):
     names = [f"w{number}" for number in range(workers)]
     keys = np.array([worker_key(name) for name in names], np.uint64)
     order = np.argsort(keys)
-    rows = np.zeros((workers, steps), STEP_ROW)
-    rows["worker"] = keys[order, None]
-    rows["index"] = rows["step"] = rows["last_step"] = np.arange(steps)
-    rows["finished"] = rows["profiled"] = rows["events"] = 1
-    rows["duration_ns"], rows["finish_ns"] = step_ns, np.cumsum(step_ns)
-    rows["start_ns"] = rows["finish_ns"] - rows["duration_ns"]
-    rows["host_ns"][..., Kind.COMPUTE] = work[order]
-    rows["host_ns"][..., Kind.COLLECTIVE] = step_ns - work[order]
+    columns = {
+        "worker": keys[order, None],
+        **dict.fromkeys(("index", "step", "last_step"), np.arange(steps)),
+        **dict.fromkeys(("finished", "profiled", "events"), 1),
+        "duration_ns": step_ns,
+        "start_ns": np.cumsum(step_ns) - step_ns,
+        "finish_ns": np.cumsum(step_ns),
+    }
+    waits = (step_ns - work[order]).ravel()
+    rows = StepRows.of(
+        {name: np.broadcast_to(values, work.shape).ravel() for name, values in columns.items()},
+        {"ops_host_compute_ns": work[order].ravel(), "ops_host_collective_ns": waits, "ops_host_wait_ns": waits},
+    )
     ops = [*OPS, ALL_REDUCE]
     ids = np.array([op.id for op in ops], np.uint64)
     by_id = np.argsort(ids)
@@ -82,6 +88,4 @@ def _profile(times):
     )
     windows = (OpWindow(step, step, workers, 0, Totals(ids[by_id], one)) for step, one in enumerate(columns))
     worker = Worker(StepCounts(finished=steps, profiled=steps, last_step=steps - 1))
-    return Profile(
-        {op.id: op for op in ops}, dict.fromkeys(names, worker), Ranges([0, steps]), rows.ravel(), tuple(windows)
-    )
+    return Profile({op.id: op for op in ops}, dict.fromkeys(names, worker), Ranges([0, steps]), rows, tuple(windows))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from collector.analysis.breakdown import break_down
 from collector.analysis.diagnosis.regressions import find_regressions
 from collector.analysis.diagnosis.stragglers import find_stragglers
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Kind, Op
 from collector.model.recording import Recording, Step

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from collector.analysis.diagnosis.regressions import find_regressions
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
+from collector.model.history.steps import coarsen_steps, merge_steps
 from collector.model.ops import Kind, Op
 from collector.model.profile import Profile
 from collector.model.selection import select
-from collector.model.steps import coarsen_steps, merge_steps
 from collector.proto.v1.query_pb2 import Selector
 from tests.analysis.diagnosis.noise import crowded
 from tests.analysis.diagnosis.runs import (

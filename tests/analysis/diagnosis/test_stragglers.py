@@ -5,7 +5,7 @@ import pytest
 
 from collector.analysis.diagnosis.op_types import line_of
 from collector.analysis.diagnosis.stragglers import find_stragglers
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.model.events import EventBatch
 from collector.model.ops import Frame, Op
 from collector.model.profile import Profile

@@ -4,7 +4,7 @@ import pytest
 
 from collector.analysis.reports.accelerators import ACCELERATORS
 from collector.analysis.reports.report import format_section, report
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.model.errors import InputError
 from collector.model.events import EventBatch
 from collector.model.ops import Frame, Kind, Op

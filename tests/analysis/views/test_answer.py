@@ -7,7 +7,7 @@ import pytest
 
 from collector import Options, Profiler
 from collector.analysis.views.answer import view
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.formats.files import read_profile
 from collector.formats.kineto.attribution import attribute
 from collector.formats.kineto.trace import Trace

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.formats.chrome.timeline import timeline_chunks
 from collector.formats.chrome.tree_timeline import tree_timeline_chunks
 from collector.model.errors import InputError

@@ -1,6 +1,6 @@
 import pytest
 
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.formats.tfprof.run_metadata import graph_ops, parse_graph, read_run_metadata
 from collector.model.errors import InputError
 from collector.model.ops import Frame, Kind, Shape

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from collector import Options, QueryClient
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.formats.files import read_profile
 from collector.formats.tfprof.snapshot import read_snapshot, write_snapshot
 from collector.model.errors import InputError

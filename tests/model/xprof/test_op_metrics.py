@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Op

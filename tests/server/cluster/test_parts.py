@@ -4,7 +4,7 @@ import hashlib
 
 from collector.analysis.runs import summarize
 from collector.analysis.top import top
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.model.profile import merge_profiles
 from collector.model.selection import select
 from collector.model.tiers import Tier

@@ -7,7 +7,7 @@ from collector import CollectorError, QueryClient
 from collector.analysis.breakdown import break_down
 from collector.analysis.diagnosis.regressions import find_regressions
 from collector.analysis.diagnosis.stragglers import find_stragglers
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
 from collector.formats.files import read_profile
 from collector.proto.v1.diagnosis_pb2 import DiffSide
 from collector.proto.v1.query_pb2 import Selector

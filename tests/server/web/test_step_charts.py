@@ -1,16 +1,15 @@
 import numpy as np
 
 from collector.analysis.diagnosis.step_times import StepTimes
-from collector.model.steps import STEP_ROW
+from collector.model.history.steps import StepRows
 from collector.server.web.step_charts import heat_map, op_history, step_time
 
 
 def times_of(durations):
     """By worker and step; 0 is a step that the worker did not report."""
-    rows = np.zeros(durations.shape, STEP_ROW)
-    rows["worker"], rows["step"] = np.indices(durations.shape)
-    rows["start_ns"], rows["duration_ns"], rows["finished"] = rows["step"], durations, durations > 0
-    return StepTimes.of(rows.ravel())
+    worker, step = (index.ravel() for index in np.indices(durations.shape))
+    columns = {"worker": worker, "step": step, "start_ns": step, "duration_ns": durations.ravel()}
+    return StepTimes.of(StepRows.of(columns | {"finished": durations.ravel() > 0}))
 
 
 def test_thinning_a_long_run_keeps_its_range_and_its_worst_step():

@@ -1,15 +1,14 @@
-import numpy as np
 import pytest
 
-from collector.fold.fold import profile_of
+from collector.fold.builder import profile_of
+from collector.model.history.steps import coarsen_steps, merge_steps
 from collector.model.recording import Recording
-from collector.model.steps import coarsen_steps, merge_steps
 from tests.recordings import steps
 
 
 @pytest.mark.parametrize("budget", [64, 200, 1000])
 def test_coarsening_keeps_every_sum_and_the_newest_steps_of_both_sorts(budget):
-    rows = np.empty(0, profile_of([]).steps.dtype)
+    rows = profile_of([]).steps
     for start in range(0, 2000, 250):
         numbers = range(start, start + 250)
         recordings = [

@@ -1,0 +1,55 @@
+"""A run without a daemon: recordings folded in memory."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+
+from collector.fold.counters import SeriesBudget
+from collector.fold.late_kinds import with_present_kinds
+from collector.fold.recent import Origin, Recent
+from collector.fold.run_state import Bounds, RunState
+from collector.model.history.op_windows import merge_windows
+from collector.model.profile import Profile, in_order
+from collector.model.recording import Recording
+from collector.model.tiers import Tier
+from collector.wire.limits import Limits
+from collector.wire.validation import check_recording
+
+
+class ProfileBuilder:
+    """It has no limit on ops, and retains every step."""
+
+    def __init__(self) -> None:
+        self._run = RunState()
+        self._recent = Recent()
+        self._bounds = Bounds(sys.maxsize, SeriesBudget(0), open_steps=sys.maxsize)
+
+    def add(self, recording: Recording, stream: int = 0) -> None:
+        """Raises InputError, and then changes nothing. Having no arrival time, data counts as new as its last step."""
+        check_recording(recording, Limits())
+        arrival_ns = max((step.finish_ns for step in recording.steps), default=0)
+        self._run.add(recording, Origin(recording.worker, stream, arrival_ns), self._recent, self._bounds)
+        counts = self._run.workers[recording.worker].counts
+        counts.last_seen_ns = max(counts.last_seen_ns, arrival_ns)
+
+    def profile(self, tiers: Tier = Tier.ALL) -> Profile:
+        """The cost grows with the number of steps only if one of `Tier.STORED` is asked for."""
+        profile = self._run.profile()
+        if Tier.STEPS in tiers:
+            profile = replace(profile, steps=self._recent.steps())
+            profile = with_present_kinds(profile, self._run.table.outdated, self._recent.events)
+        if Tier.OP_HISTORY in tiers:
+            profile = replace(profile, op_history=merge_windows(self._recent.windows.values()))
+        if Tier.EVENTS in tiers:
+            profile = replace(profile, events=in_order(self._recent.events))
+        if Tier.STACKS in tiers:
+            profile = replace(profile, stack_history=self._recent.samples())
+        return profile
+
+
+def profile_of(recordings: Iterable[Recording]) -> Profile:
+    """Each recording is a stream of its own."""
+    builder = ProfileBuilder()
+    for stream, recording in enumerate(recordings, 1):
+        builder.add(recording, stream)
+    return builder.profile()

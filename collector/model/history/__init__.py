@@ -1,0 +1,1 @@
+"""The tiers that follow a run over its steps: step rows with their vitals, op totals and stack samples."""
