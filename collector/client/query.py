@@ -18,6 +18,8 @@ from collector.proto.v1.query_pb2_grpc import QueryStub
 from collector.proto.v1.reports_pb2_grpc import ReportsStub
 from collector.proto.v1.sampling_pb2 import CaptureRequest
 from collector.proto.v1.sampling_pb2_grpc import SamplingStub
+from collector.proto.v1.steps_pb2 import StepsRequest, StepsResponse
+from collector.proto.v1.steps_pb2_grpc import StepsStub
 from collector.proto.v1.tfprof_pb2 import GraphNodeProto, MultiGraphNodeProto
 from collector.proto.v1.views_pb2 import ViewRequest, ViewResponse
 from collector.proto.v1.views_pb2_grpc import ViewsStub
@@ -39,6 +41,13 @@ class QueryClient(Connection):
     ) -> query_pb2.TopResponse:
         request = TopRequest(run=run, selector=selector, by=TopRequest.By.Value(f"BY_{by.upper()}"), limit=limit)
         return self._call(QueryStub(self._channel).Top, request)
+
+    def steps(
+        self, run: str, *, vitals: Iterable[str] = (), last: int = 0, selector: Selector | None = None
+    ) -> StepsResponse:
+        """Each worker's steps with their vitals; all of those unless some are named."""
+        request = StepsRequest(run=run, selector=selector, vital=vitals, last=last)
+        return self._call(StepsStub(self._channel).GetSteps, request)
 
     def stragglers(self, run: str, *, selector: Selector | None = None) -> diagnosis_pb2.StragglersResponse:
         request = diagnosis_pb2.StragglersRequest(run=run, selector=selector)

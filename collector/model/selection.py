@@ -33,7 +33,7 @@ def selects_steps(selector: Selector) -> bool:
 def tiers_to_load(selector: Selector, needs: Tier) -> Tier:
     """What a question needs, and what `select` needs to apply the selector."""
     if selects_steps(selector):
-        return needs | Tier.HISTORY | Tier.EVENTS
+        return needs | (Tier.STEPS if Tier.NO_OPS in needs else Tier.HISTORY | Tier.EVENTS)
     if Tier.SHAPES in needs and (selector.workers or selector.devices):
         return needs | Tier.EVENTS
     return needs
@@ -134,7 +134,10 @@ class _OpFigures(NamedTuple):
 def _of_steps(profile: Profile, selector: Selector, now_ns: int, needs: Tier) -> Profile:
     wanted = _Wanted(*step_range(selector), _since_ns(selector, now_ns), inside=Tier.INSIDE in needs)
     part = _history_of(profile, wanted)
-    figures = _op_figures(part, profile, may_mix_workers=Tier.BY_WORKER not in needs and not selector.devices)
+    if Tier.NO_OPS in needs:
+        figures = _OpFigures({}, part.step_numbers, [])
+    else:
+        figures = _op_figures(part, profile, may_mix_workers=Tier.BY_WORKER not in needs and not selector.devices)
 
     counts = _counts(part.steps, profile, wanted.last)
     workers = {
@@ -146,7 +149,7 @@ def _of_steps(profile: Profile, selector: Selector, now_ns: int, needs: Tier) ->
         for name in {*counts, *figures.totals}
     }
     notes = [*figures.notes, *_notes_on_range(profile, wanted, part.step_numbers, figures.numbers)]
-    if any(core.totals.scalars for core in profile.cores()):
+    if Tier.NO_OPS not in needs and any(core.totals.scalars for core in profile.cores()):
         notes.append("OpMetricsDbs that were handed in belong to no step, and are left out")
     return replace(part, workers=workers, step_numbers=figures.numbers).noting(*notes)
 

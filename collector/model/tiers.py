@@ -28,6 +28,8 @@ class Tier(Flag):
     """A window of old steps that reaches past the selected range is left out, where it would count as a whole."""
     SHAPES = 128
     """An op that has run with several input shapes gets those of the selection, from its retained events."""
+    NO_OPS = 256
+    """The answer has no op figures, so a range of steps needs no events, and covers all steps that have a row."""
 
     HISTORY = STEPS | OP_HISTORY
     STORED = STEPS | OP_HISTORY | EVENTS | STACKS

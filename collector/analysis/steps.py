@@ -1,0 +1,71 @@
+"""Each worker's steps with their vitals, as rows for people and scripts."""
+
+import math
+
+import numpy as np
+
+from collector.model.history.op_vitals import with_derived_vitals
+from collector.model.history.steps import StepRows
+from collector.model.profile import Profile
+from collector.model.selection import matching
+from collector.model.text import natural_order
+from collector.proto.v1.steps_pb2 import StepsRequest, StepsResponse
+
+MAX_ROWS = 50_000
+
+
+def list_steps(profile: Profile, request: StepsRequest) -> StepsResponse:
+    rows = _by_step_and_worker(profile)
+    if request.last:
+        rows = rows[np.isin(rows["step"], np.unique(rows["step"])[-request.last :])]
+    notes = []
+    if len(rows) > MAX_ROWS:
+        notes.append(f"these are the newest {MAX_ROWS:,} of {len(rows):,} rows; select steps or workers for the others")
+        rows = rows[-MAX_ROWS:]
+    if (rows["index"] < 0).any():
+        notes.append("old steps are kept in windows, whose rows have the mean of a step")
+
+    response = StepsResponse(coverage=profile.noting(*notes).coverage())
+    if len(rows):
+        _add_rows(response, profile, with_derived_vitals(rows), request)
+        _cover(response, rows)
+    return response
+
+
+def _by_step_and_worker(profile: Profile) -> StepRows:
+    rows = profile.steps[profile.steps["finished"] > 0]
+    names = profile.worker_names()
+    places = {key: place for place, key in enumerate(sorted(names, key=lambda key: natural_order(names[key])))}
+    worker_places = np.array([places[key] for key in rows["worker"].tolist()], np.intp)
+    return rows[np.lexsort((rows["arrival_ns"], worker_places, rows["step"]))]
+
+
+def _add_rows(response: StepsResponse, profile: Profile, rows: StepRows, request: StepsRequest) -> None:
+    known = [name for name, column in rows.vitals.items() if column.steps.any()]
+    vitals = {name: rows.vital(name).tolist() for name in matching(known, request.vital, "vital")}
+    columns = {
+        "step": rows["step"].tolist(),
+        "last_step": rows["last_step"].tolist(),
+        "steps": rows["finished"].tolist(),
+        "failed": rows["failed"].tolist(),
+        "profiled": (rows["profiled"] > 0).tolist(),
+        "start_ns": rows["start_ns"].tolist(),
+        "duration_ns": (rows["duration_ns"].view(np.uint64) // rows["finished"].view(np.uint64)).tolist(),
+    }
+    names = profile.worker_names()
+    for row, key in enumerate(rows["worker"].tolist()):
+        response.rows.add(
+            worker=names[key],
+            vitals={name: round(values[row]) for name, values in vitals.items() if not math.isnan(values[row])},
+            **{name: values[row] for name, values in columns.items()},
+        )
+
+
+def _cover(response: StepsResponse, rows: StepRows) -> None:
+    """Narrows the coverage to the rows that are shown."""
+    coverage = response.coverage
+    first, last = int(rows["step"].min()), int(rows["last_step"].max())
+    if (first, last) != (coverage.first_step, coverage.last_step):
+        coverage.first_step, coverage.last_step = first, last
+        coverage.steps = int(max(np.bincount(np.unique(rows["worker"], return_inverse=True)[1], rows["finished"])))
+    coverage.profiled_steps = 0  # it is about op figures, of which there are none here
