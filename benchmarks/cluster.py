@@ -16,7 +16,7 @@ from benchmarks.load import made_up_ops, serialized
 from collector.model.events import StepId
 from collector.model.recording import Recording, Step
 from collector.proto.v1.ingest_pb2 import Ack
-from collector.store.jetstream.connection import connect, patiently
+from collector.store.jetstream.connection import connect, with_retries
 from collector.store.jetstream.journal import NatsJournal
 from collector.store.jetstream.objects import Objects
 from collector.store.jetstream.roster import Roster
@@ -84,7 +84,7 @@ async def publish_all(urls, batches):
     """The same through bare nats-py, to as many streams of the same kind, with as many unacknowledged."""
     async with connect(urls) as client:
         subjects = range(100, 100 + PARTITIONS)
-        await asyncio.gather(*(patiently(NatsJournal(client, number).create) for number in subjects))
+        await asyncio.gather(*(with_retries(NatsJournal(client, number).create) for number in subjects))
         stream, waiting = client.jetstream(timeout=60), enumerate(batches)
 
         async def publish():

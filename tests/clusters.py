@@ -10,7 +10,7 @@ from collector.client.query import QueryClient
 from collector.client.transport.connection import CollectorError, Credentials
 from collector.client.worker import Client
 from collector.demo.nats_servers import running_nats
-from collector.store.jetstream.connection import connect, explained, patiently
+from collector.store.jetstream.connection import as_storage_error, connect, with_retries
 from tests import recordings
 from tests.daemons import Daemon, wait_until
 
@@ -37,10 +37,10 @@ class Cluster:
             async with connect(self.urls) as client:
 
                 async def attempt():
-                    with explained("ask"):
+                    with as_storage_error("ask"):
                         return await client.jetstream().stream_info(name)
 
-                return await patiently(attempt)
+                return await with_retries(attempt)
 
         return asyncio.run(ask())
 

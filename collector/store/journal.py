@@ -17,7 +17,10 @@ import msgspec
 from collector.store.errors import DamagedError, StorageError
 from collector.store.files import sync_folder
 
-_MARK = struct.Struct("<QQ")  # a position and its complement
+# SQLite takes a damaged write-ahead log for a short one. So a file beside it, the mark, holds the last position
+# committed, with its complement as a check.
+_MARK = struct.Struct("<QQ")
+_ALL_BITS = 2**64 - 1
 _GROUP_BYTES = 8 * 2**20
 _SMALL_GROUP_BYTES = 64 * 2**10
 _LINGER_SECONDS = 0.003
@@ -26,6 +29,14 @@ _LINGER_SECONDS = 0.003
 class Entry(NamedTuple):
     position: int
     records: Sequence[bytes]
+
+
+class _Group(NamedTuple):
+    """What one commit writes, and the callers who wait for it."""
+
+    records: list[bytes]
+    callers: list[asyncio.Future[int]]
+    size_bytes: int
 
 
 class Journal(Protocol):
@@ -49,7 +60,7 @@ class Journal(Protocol):
     async def size_bytes(self) -> int: ...
 
 
-def answer(callers: Sequence[asyncio.Future[int]], outcome: int | Exception) -> None:
+def answer_callers(callers: Sequence[asyncio.Future[int]], outcome: int | Exception) -> None:
     """Tells those who still wait for a group commit its position, or why it failed."""
     for durable in callers:
         if durable.cancelled():
@@ -64,7 +75,8 @@ class SqliteJournal:
     """One row for each group commit: whatever arrives while the disk is busy shares the next sync."""
 
     def __init__(self, folder: Path, thread: ThreadPoolExecutor, start: int) -> None:
-        self._path, self._thread = folder / "journal.db", thread
+        self._path = folder / "journal.db"
+        self._thread = thread
         self._end = _verify(folder, start)
         self._db = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
         self._db.executescript(
@@ -80,7 +92,8 @@ class SqliteJournal:
         self._mark = os.open(folder / "mark", os.O_WRONLY | os.O_CREAT, 0o644)
         sync_folder(folder)
         self._waiting: deque[tuple[Sequence[bytes], asyncio.Future[int]]] = deque()
-        self._has_waiting, self._has_grown = asyncio.Event(), asyncio.Event()
+        self._has_waiting = asyncio.Event()
+        self._has_grown = asyncio.Event()
         self._newest = Entry(0, ())
 
     async def append(self, records: Sequence[bytes]) -> int:
@@ -110,41 +123,49 @@ class SqliteJournal:
         return sum(file.stat().st_size for file in self._path.parent.iterdir())
 
     async def commit_groups(self) -> None:
+        """Commits what callers append, until it is cancelled."""
         loop = asyncio.get_running_loop()
-        crowded = False
+        many_small_calls = False
         while await self._has_waiting.wait():
-            if crowded:  # a commit costs more than a small call does, so let more callers join it
+            if many_small_calls:  # a commit costs more than a small call does, so let more callers join it
                 await asyncio.sleep(_LINGER_SECONDS)
-            records: list[bytes] = []
-            callers, size = [], 0
-            while self._waiting and size < _GROUP_BYTES:
-                more, durable = self._waiting.popleft()
-                records += more
-                callers.append(durable)
-                size += sum(map(len, more))
-            if not self._waiting:
-                self._has_waiting.clear()
-            entry = Entry(self._end + 1, records)
+            group = self._next_group()
+            position = self._end + 1
             try:
-                await loop.run_in_executor(self._thread, self._insert, entry.position, msgspec.msgpack.encode(records))
+                data = msgspec.msgpack.encode(group.records)
+                await loop.run_in_executor(self._thread, self._insert, position, data)
             except Exception as error:  # of any kind, or every later caller would wait for ever
-                answer(callers, error)
+                answer_callers(group.callers, error)
                 continue
-            crowded = size < _SMALL_GROUP_BYTES and len(callers) + len(self._waiting) > 1
-            self._end, self._newest = entry.position, entry
+            several_callers = len(group.callers) + len(self._waiting) > 1
+            many_small_calls = several_callers and group.size_bytes < _SMALL_GROUP_BYTES
+            self._end = position
+            self._newest = Entry(position, group.records)
             self._has_grown.set()
-            answer(callers, entry.position)
+            answer_callers(group.callers, position)
 
     def close(self) -> None:
         self._db.close()
         os.close(self._mark)
 
+    def _next_group(self) -> _Group:
+        records: list[bytes] = []
+        callers = []
+        size_bytes = 0
+        while self._waiting and size_bytes < _GROUP_BYTES:
+            own_records, durable = self._waiting.popleft()
+            records += own_records
+            callers.append(durable)
+            size_bytes += sum(map(len, own_records))
+        if not self._waiting:
+            self._has_waiting.clear()
+        return _Group(records, callers, size_bytes)
+
     def _insert(self, position: int, data: bytes) -> None:
         # A commit that reported failure may have reached the disk all the same, so its row is replaced.
         self._write("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", position, _checksum(position, data), data)
-        # SQLite takes a damaged write-ahead log for a short one. The mark shows how long it should be.
         with suppress(OSError):
-            os.pwrite(self._mark, _MARK.pack(position, position ^ (2**64 - 1)), 0)
+            os.pwrite(self._mark, _MARK.pack(position, position ^ _ALL_BITS), 0)
 
     def _write(self, statement: str, *values: object) -> None:
         try:
@@ -154,9 +175,10 @@ class SqliteJournal:
 
     def _select(self, position: int) -> Entry:
         row = self._db.execute("SELECT checksum, records FROM entries WHERE position = ?", (position,)).fetchone()
-        if row is None or row[0] != _checksum(position, row[1]):
+        checksum, data = row or (None, b"")
+        if checksum != _checksum(position, data):
             raise _damaged(self._path.parent, f"entry {position} is missing or fails its checksum")
-        return Entry(position, msgspec.msgpack.decode(row[1]))
+        return Entry(position, msgspec.msgpack.decode(data))
 
 
 @asynccontextmanager
@@ -177,7 +199,7 @@ async def open_journal(folder: Path, after: int) -> AsyncIterator[SqliteJournal]
 
 
 def _verify(folder: Path, after: int) -> int:
-    """Returns the last position."""
+    """Checks the entries that follow a position, and returns the last position. Raises DamagedError."""
     if not folder.is_dir():
         raise DamagedError(
             f"{folder} is missing; restore a backup, or create it empty to give up what came after the last checkpoint"
@@ -192,12 +214,19 @@ def _verify(folder: Path, after: int) -> int:
             end = position
     except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
         raise _damaged(folder, str(error)) from None
-    mark = (folder / "mark").read_bytes() if (folder / "mark").exists() else b""
-    if len(mark) == _MARK.size:
-        marked, complement = _MARK.unpack(mark)
-        if marked ^ complement == 2**64 - 1 and marked > end:
-            raise _damaged(folder, f"entries {end + 1} to {marked} are missing")
+    marked = _marked_position(folder / "mark")
+    if marked > end:
+        raise _damaged(folder, f"entries {end + 1} to {marked} are missing")
     return end
+
+
+def _marked_position(path: Path) -> int:
+    """0 if the mark is missing, or is damaged itself."""
+    mark = path.read_bytes() if path.exists() else b""
+    if len(mark) != _MARK.size:
+        return 0
+    position, complement = _MARK.unpack(mark)
+    return int(position) if position ^ complement == _ALL_BITS else 0
 
 
 def _stored_entries(path: Path, after: int) -> Iterator[tuple[int, int, object]]:

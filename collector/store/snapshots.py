@@ -14,7 +14,8 @@ from collector.proto.v1.query_pb2 import Snapshot
 from collector.store.errors import StorageError
 from collector.store.files import atomic_file
 
-_PROFILE, _OP_METRICS = ".profile.pb", ".op_metrics.pb"
+_PROFILE = ".profile.pb"
+_OP_METRICS = ".op_metrics.pb"
 _NAME = re.compile(r"\d{8}T\d{6}\.\d{3}Z")
 _TIME_FORMAT = "%Y%m%dT%H%M%S.%f"
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
@@ -24,24 +25,27 @@ class SnapshotFiles:
     """Blocking. Run names must have been validated."""
 
     def __init__(self, folder: Path, *, keep: int, budget_bytes: int) -> None:
-        self._folder, self._keep, self._budget_bytes = folder, keep, budget_bytes
+        self._folder = folder
+        self._keep = keep
+        self._budget_bytes = budget_bytes
 
     def write(self, run: str, profile: Profile, time_ns: int) -> tuple[Snapshot, list[int]]:
         """Returns the snapshot and the numbers of the steps that it holds, and prunes old ones."""
         earlier = self.of_run(run)
-        time_ms = max([time_ns // 10**6, *(snapshot.time_ns // 10**6 + 1 for snapshot in earlier)])
-        name = (_EPOCH + timedelta(milliseconds=time_ms)).strftime(_TIME_FORMAT)[:-3] + "Z"
+        time_ms = time_ns // 10**6
+        if earlier:  # names must ascend, even if the clock was set back
+            time_ms = max(time_ms, earlier[-1].time_ns // 10**6 + 1)
+        name = _name_at(time_ms)
         folder = self._folder / run
         try:
             folder.mkdir(exist_ok=True)
             # The profile appears last, and a snapshot counts from then on.
             with atomic_file(folder / (name + _PROFILE)) as out, atomic_file(folder / (name + _OP_METRICS)) as totals:
                 steps = write_snapshot(profile, out, budget_bytes=self._budget_bytes)
-                totals.write(op_metrics.export(profile)[0].SerializeToString())
-            kept = [*(snapshot.name for snapshot in earlier), name][-self._keep :]
-            for path in sorted(folder.glob("*.pb"), reverse=True):
-                if (match := _NAME.match(path.name)) and match[0] not in kept:
-                    path.unlink()
+                database, _notes = op_metrics.export(profile)
+                totals.write(database.SerializeToString())
+            names = [snapshot.name for snapshot in earlier] + [name]
+            _remove_all_but(folder, names[-self._keep :])
         except OSError as error:
             raise StorageError(f"cannot write a snapshot in {folder}: {error.strerror}") from None
         return self._describe(run, name), steps
@@ -58,21 +62,40 @@ class SnapshotFiles:
 
     def path(self, run: str, name: str, *, of_op_metrics: bool) -> Path:
         """An empty name means the newest. The name is looked up in the list, never used as a path unseen."""
-        names = [snapshot.name for snapshot in self.of_run(run) if name in ("", snapshot.name)]
+        names = [snapshot.name for snapshot in self.of_run(run)]
+        if name and name not in names:
+            raise NotFoundError(f"run {run} has no snapshot {name[:80]!r}")
         if not names:
-            raise NotFoundError(
-                f"run {run} has no snapshot {name[:80]!r}" if name else f"run {run} has no snapshot yet"
-            )
-        return self._folder / run / (names[-1] + (_OP_METRICS if of_op_metrics else _PROFILE))
+            raise NotFoundError(f"run {run} has no snapshot yet")
+        suffix = _OP_METRICS if of_op_metrics else _PROFILE
+        return self._folder / run / f"{name or names[-1]}{suffix}"
 
     def remove(self, run: str) -> None:
         shutil.rmtree(self._folder / run, ignore_errors=True)
 
     def _describe(self, run: str, name: str) -> Snapshot:
-        time = datetime.strptime(name, _TIME_FORMAT + "Z").replace(tzinfo=timezone.utc)
         return Snapshot(
             name=name,
-            time_ns=(time - _EPOCH) // timedelta(milliseconds=1) * 10**6,
+            time_ns=_time_ms_of(name) * 10**6,
             profile_bytes=(self._folder / run / (name + _PROFILE)).stat().st_size,
             op_metrics_bytes=(self._folder / run / (name + _OP_METRICS)).stat().st_size,
         )
+
+
+def _name_at(time_ms: int) -> str:
+    """Such as 20260131T235959.123Z."""
+    with_microseconds = (_EPOCH + timedelta(milliseconds=time_ms)).strftime(_TIME_FORMAT)
+    return with_microseconds[:-3] + "Z"
+
+
+def _time_ms_of(name: str) -> int:
+    time = datetime.strptime(name, _TIME_FORMAT + "Z").replace(tzinfo=timezone.utc)
+    return (time - _EPOCH) // timedelta(milliseconds=1)
+
+
+def _remove_all_but(folder: Path, kept_names: list[str]) -> None:
+    # In reverse order a profile goes before its op metrics, so no listed snapshot is ever half there.
+    for path in sorted(folder.glob("*.pb"), reverse=True):
+        match = _NAME.match(path.name)
+        if match and match.group() not in kept_names:
+            path.unlink()

@@ -31,13 +31,13 @@ def opened(request, tmp_path):
 
     @asynccontextmanager
     async def open_partition(after=0):
-        from collector.store.jetstream.connection import connect, patiently
+        from collector.store.jetstream.connection import connect, with_retries
         from collector.store.jetstream.journal import open_nats_journal
 
         async with AsyncExitStack() as stack:
             client = await stack.enter_async_context(connect(url))
             journal = await stack.enter_async_context(open_nats_journal(client, partition))
-            await patiently(journal.create)
+            await with_retries(journal.create)
             yield journal
 
     return open_partition

@@ -15,25 +15,31 @@ if TYPE_CHECKING:
     from collector.server.cluster.member import Member
 
 
+_CLUSTER_SETTINGS = ("shard", "advertise", "nats_credentials", "nats_ca", "tls_peer_ca")
+_SHARD = re.compile(r"(?P<index>[0-9]{1,9})/(?P<count>[0-9]{1,9})")
+
+
 def check_settings(settings: Settings) -> None:
+    """Raises InputError for cluster settings that cannot work."""
     if not settings.nats:
-        for name in ("shard", "advertise", "nats_credentials", "nats_ca", "tls_peer_ca"):
+        for name in _CLUSTER_SETTINGS:
             if getattr(settings, name):
                 raise InputError(f"--{name.replace('_', '-')} is for a collector in a cluster; give --nats too")
-    elif not (find_spec("nats") and find_spec("nkeys")):
+        return
+    if not (find_spec("nats") and find_spec("nkeys")):
         raise InputError("--nats needs the cluster extra; install it with: pip install 'opcollector[cluster]'")
-    else:
-        share_of(settings)
+    share_of(settings)
 
 
 def share_of(settings: Settings) -> range:
     """The partitions that `--shard` stands for."""
-    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", settings.shard or "0/1")
-    if not match or int(match[1]) >= int(match[2]):
+    match = _SHARD.fullmatch(settings.shard or "0/1")
+    if not match or int(match["index"]) >= int(match["count"]):
         raise InputError(f"--shard cannot be {settings.shard!r}: expected I/N with I from 0 to N-1, such as 0/2")
-    if int(match[2]) > settings.nats_partitions:
+    index, count = int(match["index"]), int(match["count"])
+    if count > settings.nats_partitions:
         raise InputError(f"--shard {settings.shard}: N can be at most --nats-partitions, {settings.nats_partitions}")
-    return range(int(match[1]), settings.nats_partitions, int(match[2]))
+    return range(index, settings.nats_partitions, count)
 
 
 def join(

@@ -27,7 +27,7 @@ from collector.server.engine import Engine
 from collector.server.settings import Settings
 from collector.store.directory import DataDirectory
 from collector.store.errors import StorageError
-from collector.store.jetstream.connection import all_of, connect, patiently
+from collector.store.jetstream.connection import all_of, connect, with_retries
 from collector.store.jetstream.journal import NatsJournal, open_nats_journal
 from collector.store.jetstream.objects import Objects
 from collector.store.jetstream.roster import Holder, Roster, Table
@@ -36,13 +36,15 @@ from collector.store.snapshots import SnapshotFiles
 log = structlog.get_logger()
 
 _HANDOVER_SECONDS = 60
+_CLEAN_UP_SECONDS = 3600
 
 
 class Member:
     """What the daemon needs of a collector's place in a cluster."""
 
     def __init__(self, backend: ClusterBackend, files: SnapshotFiles) -> None:
-        self.backend, self._files = backend, files
+        self.backend = backend
+        self._files = files
 
     def snapshotter(self, engine: Engine) -> Snapshotter:
         return ClusterSnapshotter(engine, self._files, self.backend)
@@ -54,17 +56,14 @@ class Member:
     async def advertise(self, port: int) -> None:
         """Tells the peers where this collector serves, now that it does."""
         dependencies = self.backend.shard.dependencies
-        host = dependencies.settings.listen.rpartition(":")[0]
-        address = (
-            dependencies.settings.advertise or f"{socket.gethostname() if host in ('0.0.0.0', '[::]') else host}:{port}"
-        )
+        address = _advertised_address(dependencies.settings, port)
 
-        def enter(table: Table) -> None:
+        def set_address(table: Table) -> None:
             for assignment in table.assignments:
                 if assignment.holder.id == dependencies.holder:
                     assignment.holder = replace(assignment.holder, address=address)
 
-        await patiently(lambda: dependencies.roster.change(enter))
+        await with_retries(lambda: dependencies.roster.change(set_address))
         log.info("joined the cluster", advertised=address, partitions=sorted(self.backend.shard.followers))
 
 
@@ -74,62 +73,95 @@ async def open_member(
 ) -> AsyncIterator[Member]:
     if any(directory.journal.glob("*")):
         raise InputError(f"{directory.root} holds a single daemon's data, which a cluster cannot take; use another")
-    folder, share = directory.root / "partitions", share_of(settings)
+    share = share_of(settings)
+    folder = directory.root / "partitions"
     folder.mkdir(exist_ok=True)
     async with AsyncExitStack() as stack:
         client = await stack.enter_async_context(
             connect(settings.nats or "", settings.nats_credentials, settings.nats_ca)
         )
-        roster, objects = Roster(client), Objects(client)
+        roster = Roster(client)
+        objects = Objects(client)
         peers = Peers(roster, settings)
         journals = [
             await stack.enter_async_context(open_nats_journal(client, number))
             for number in range(settings.nats_partitions)
         ]
-        await _find_or_found(roster, objects, journals)
-        holder = Holder(secrets.token_hex(8), settings.shard or "0/1")
-        thread = stack.enter_context(ThreadPoolExecutor(1, "archive"))
-        dependencies = Dependencies(holder.id, roster, objects, journals, folder, thread, files.remove, settings, tasks)
+        await _open_or_create_cluster(roster, objects, journals)
+
+        holder = Holder(id=secrets.token_hex(8), shard=settings.shard or "0/1")
+        dependencies = Dependencies(
+            holder=holder.id,
+            roster=roster,
+            objects=objects,
+            journals=journals,
+            folder=folder,
+            thread=stack.enter_context(ThreadPoolExecutor(1, "archive")),
+            remove_snapshots=files.remove,
+            settings=settings,
+            tasks=tasks,
+        )
         await _claim(roster, peers, holder, share)
-        for path in folder.iterdir():  # archives of partitions that others hold now, and unfinished files
-            if not path.name.startswith(tuple(dependencies.archive_path(number).name for number in share)):
-                path.unlink()
+        _remove_other_files(dependencies, share)
+
         shard = Shard(dependencies, client)
         await stack.enter_async_context(shard.holding(share))
         backend = ClusterBackend(shard, peers)
         await stack.enter_async_context(tasks.running(backend.keep_surveying()))
-        await stack.enter_async_context(tasks.running(_tidy(objects)))
+        await stack.enter_async_context(tasks.running(_keep_removing_abandoned_uploads(objects)))
         yield Member(backend, files)
 
 
-async def _find_or_found(roster: Roster, objects: Objects, journals: Sequence[NatsJournal]) -> None:
-    """The roster comes last, so once there is one, a missing stream is lost data and is not made anew."""
-    await patiently(roster.refresh)
+def _advertised_address(settings: Settings, port: int) -> str:
+    if settings.advertise:
+        return settings.advertise
+    host, _, _ = settings.listen.rpartition(":")
+    if host in ("0.0.0.0", "[::]"):
+        host = socket.gethostname()
+    return f"{host}:{port}"
+
+
+async def _open_or_create_cluster(roster: Roster, objects: Objects, journals: Sequence[NatsJournal]) -> None:
+    """The roster is created last. So once there is one, a missing stream is lost data, and is not made anew."""
+    await with_retries(roster.refresh)
     if not roster.table.assignments:
-        await all_of([patiently(objects.create), *(patiently(journal.create) for journal in journals)])
-        await patiently(lambda: roster.create(len(journals)))
-    if (partitions := len(roster.table.assignments)) != len(journals):
+        await all_of([with_retries(objects.create), *(with_retries(journal.create) for journal in journals)])
+        await with_retries(lambda: roster.create(len(journals)))
+    partitions = len(roster.table.assignments)
+    if partitions != len(journals):
         raise InputError(f"the cluster has {partitions} partitions, for good; pass --nats-partitions {partitions}")
 
 
 async def _claim(roster: Roster, peers: Peers, holder: Holder, share: range) -> None:
     """Takes the partitions at once. An earlier holder that still runs is asked to hand over their history."""
-    earlier = {held: numbers for held, own in peers.holders().items() if (numbers := [n for n in own if n in share])}
+    taken_from: dict[Holder, list[int]] = {}
+    for earlier_holder, partitions in peers.holders().items():
+        if taken := [number for number in partitions if number in share]:
+            taken_from[earlier_holder] = taken
 
     def claim(table: Table) -> None:
         for number in share:
             table.assignments[number].holder = holder
 
-    async def ask_to_release(held: Holder, numbers: list[int]) -> None:
+    async def ask_to_release(earlier_holder: Holder, partitions: list[int]) -> None:
+        request = PeerRequest(release=PeerRelease())
         with suppress(AwayError, asyncio.TimeoutError):
-            await asyncio.wait_for(peers.ask(held, numbers, PeerRequest(release=PeerRelease())), _HANDOVER_SECONDS)
+            await asyncio.wait_for(peers.ask(earlier_holder, partitions, request), _HANDOVER_SECONDS)
 
-    await patiently(lambda: roster.change(claim))
-    await all_of([ask_to_release(*held) for held in earlier.items()])
+    await with_retries(lambda: roster.change(claim))
+    await all_of([ask_to_release(earlier_holder, taken) for earlier_holder, taken in taken_from.items()])
 
 
-async def _tidy(objects: Objects) -> None:
+def _remove_other_files(dependencies: Dependencies, share: range) -> None:
+    """Removes the archives of partitions that other collectors hold now, and unfinished files."""
+    own_archives = tuple(dependencies.archive_path(number).name for number in share)
+    for path in dependencies.folder.iterdir():
+        if not path.name.startswith(own_archives):  # SQLite's own files start with their database's name
+            path.unlink()
+
+
+async def _keep_removing_abandoned_uploads(objects: Objects) -> None:
     while True:
         with suppress(StorageError):
             await objects.remove_abandoned()
-        await asyncio.sleep(3600)
+        await asyncio.sleep(_CLEAN_UP_SECONDS)

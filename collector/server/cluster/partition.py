@@ -16,12 +16,12 @@ from collector.proto.v1.journal_pb2 import FoldLimits, Record
 from collector.server.background.tasks import Tasks
 from collector.server.ingest.follower import Follower
 from collector.server.settings import Settings
-from collector.store.archive import Archive
+from collector.store.archive import Archive, Budgets
 from collector.store.checkpoints import Checkpoint
 from collector.store.errors import DamagedError, StorageError
 from collector.store.jetstream import handover
 from collector.store.jetstream.checkpoints import CheckpointObjects
-from collector.store.jetstream.connection import patiently
+from collector.store.jetstream.connection import with_retries
 from collector.store.jetstream.journal import NatsJournal
 from collector.store.jetstream.objects import Objects
 from collector.store.jetstream.roster import FencedError, Roster
@@ -33,8 +33,12 @@ _LEAST_STEP_ROWS = 64
 
 
 def partition_of(run: str, worker: str, partitions: int) -> int:
-    """A stored format. With no worker, this is the run's home, whose holder looks after the run."""
-    return int.from_bytes(blake2b(f"{run}/{worker}".encode(), digest_size=8).digest(), "little") % partitions
+    """Where a worker's data goes. Stored data depends on this, so it must never change.
+
+    With an empty `worker` it is the run's home: the holder of that partition does the run's background work.
+    """
+    digest = blake2b(f"{run}/{worker}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") % partitions
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +51,7 @@ class Dependencies:
     journals: list[NatsJournal]
     folder: Path
     thread: ThreadPoolExecutor
-    forget: Callable[[str], None]
+    remove_snapshots: Callable[[str], None]
     settings: Settings
     tasks: Tasks
 
@@ -62,74 +66,85 @@ class Dependencies:
 @asynccontextmanager
 async def open_partition(number: int, dependencies: Dependencies) -> AsyncIterator[Follower]:
     """Recovers a claimed partition. At the end it leaves a checkpoint, and its archive for the next holder."""
-    journal, stored = (
-        dependencies.journals[number],
-        CheckpointObjects(dependencies.objects, dependencies.roster, number, dependencies.holder),
-    )
-    start, end = await patiently(stored.load), await patiently(journal.end)
+    journal = dependencies.journals[number]
+    stored = CheckpointObjects(dependencies.objects, dependencies.roster, number, dependencies.holder)
+    start = await with_retries(stored.load)
+    end = await with_retries(journal.end)
     if start.position > end:
         raise DamagedError(f"the NATS stream {journal.stream} ends before its checkpoint; restore NATS from a backup")
     archive = await _recover_archive(number, dependencies, start, end)
     try:
         checkpoints = _Checkpoints(stored, archive, dependencies.thread)
-        follower = Follower(journal, checkpoints, start, archive, dependencies.thread, dependencies.forget)
+        follower = Follower(journal, checkpoints, start, archive, dependencies.thread, dependencies.remove_snapshots)
         async with dependencies.tasks.running(_follow(follower, number, dependencies)) as following:
             async with dependencies.tasks.running(_keep_checkpoints(follower, number, dependencies.settings)):
-                await _reach(follower, end, following, dependencies.tasks)
+                await _wait_for_replay(follower, end, following, dependencies.tasks)
                 await _apply_limits(follower, dependencies.settings)
                 yield follower
             if following.done() and following.exception():
                 return  # a fold that failed may have left its state half changed
-        with _logged("could not leave a checkpoint", number):
+        with _failure_logged("could not leave a checkpoint", number):
             await asyncio.wrap_future(follower.archive_changes())
             if dependencies.holds(number):
                 await follower.checkpoint()
     finally:
         await asyncio.wrap_future(dependencies.thread.submit(archive.close))
-    with _logged("could not hand over the history", number):
-        if archive.position:
-            await handover.deposit(dependencies.objects, number, dependencies.archive_path(number), archive.position)
-        if not dependencies.holds(number):
-            handover.remove_archive(dependencies.archive_path(number))
+    with _failure_logged("could not hand over the history", number):
+        await _hand_over(number, dependencies, archive.position)
+
+
+async def _hand_over(number: int, dependencies: Dependencies, position: int) -> None:
+    """Uploads the closed archive, and removes it from this disk if another collector holds the partition now."""
+    path = dependencies.archive_path(number)
+    if position:
+        await handover.upload(dependencies.objects, number, path, position)
+    if not dependencies.holds(number):
+        handover.remove_archive(path)
 
 
 class _Checkpoints:
     """Notes each checkpoint's position in the archive first, so an archive that lags one is known to have a gap."""
 
     def __init__(self, stored: CheckpointObjects, archive: Archive, thread: ThreadPoolExecutor) -> None:
-        self._stored, self._archive, self._thread = stored, archive, thread
+        self._stored = stored
+        self._archive = archive
+        self._thread = thread
 
     async def save(self, position: int, packed: Packed[Checkpoint]) -> int:
-        await asyncio.wrap_future(self._thread.submit(self._reach, position))
+        await asyncio.wrap_future(self._thread.submit(self._advance_archive, position))
         return await self._stored.save(position, packed)
 
-    def _reach(self, position: int) -> None:
+    def _advance_archive(self, position: int) -> None:
         if self._archive.position < position:
             self._archive.write(Changes(), position, {})
 
 
+def _budgets_of_one_partition(dependencies: Dependencies) -> Budgets:
+    whole = dependencies.settings.budgets
+    partitions = len(dependencies.journals)
+    return replace(
+        whole,
+        step_rows=max(whole.step_rows // partitions, _LEAST_STEP_ROWS),
+        retained_bytes=whole.retained_bytes // partitions,
+    )
+
+
 async def _recover_archive(number: int, dependencies: Dependencies, start: Checkpoint, end: int) -> Archive:
-    """This disk's or the last holder's, if the journal can continue it; or else a new one."""
-    path, budgets, partitions = (
-        dependencies.archive_path(number),
-        dependencies.settings.budgets,
-        len(dependencies.journals),
-    )
-    budgets = replace(
-        budgets,
-        step_rows=max(budgets.step_rows // partitions, _LEAST_STEP_ROWS),
-        retained_bytes=budgets.retained_bytes // partitions,
-    )
-    own = Archive(path, budgets)
-    own.close()
+    """The archive on this disk or the last holder's, if the journal can continue it; or else a new one."""
+    path = dependencies.archive_path(number)
+    budgets = _budgets_of_one_partition(dependencies)
+    local = Archive(path, budgets)
+    local.close()
+    # An uploaded archive is of use if it is newer than the local one, and reaches the checkpoint.
+    newer_than = max(local.position, start.position - 1)
     with suppress(DamagedError):
-        await patiently(
-            lambda: handover.collect(dependencies.objects, number, path, max(own.position, start.position - 1))
-        )
+        await with_retries(lambda: handover.download(dependencies.objects, number, path, newer_than))
+
     archive = Archive(path, budgets)
     if start.position <= archive.position <= end:
         return archive
-    # One with a gap could hold a run that was deleted within the gap.
+
+    # An archive with a gap could hold a run that was deleted within the gap.
     archive.close()
     handover.remove_archive(path)
     if start.state.runs:
@@ -143,12 +158,13 @@ async def _follow(follower: Follower, number: int, dependencies: Dependencies) -
     try:
         await follower.follow()
     except DamagedError:
-        await patiently(dependencies.roster.refresh)
+        await with_retries(dependencies.roster.refresh)
         if dependencies.holds(number):  # or else a newer holder has cut the journal, as it may
             raise
 
 
-async def _reach(follower: Follower, position: int, following: "asyncio.Task[None]", tasks: Tasks) -> None:
+async def _wait_for_replay(follower: Follower, position: int, following: "asyncio.Task[None]", tasks: Tasks) -> None:
+    """Returns once the fold has passed a position, or has stopped following the journal."""
     passed = asyncio.create_task(follower.passed(position))
     try:
         await tasks.unless_failed(asyncio.wait([passed, following], return_when=asyncio.FIRST_COMPLETED))
@@ -157,11 +173,13 @@ async def _reach(follower: Follower, position: int, following: "asyncio.Task[Non
 
 
 async def _apply_limits(follower: Follower, settings: Settings) -> None:
+    """Changed limits go through the journal, so that a replay gives the same state."""
     bounds = follower.fold.settled().bounds
-    if (bounds.max_ops, bounds.series.limit) != (settings.max_ops_per_run, settings.max_series):
-        limits = FoldLimits(max_ops_per_run=settings.max_ops_per_run, max_series=settings.max_series)
-        record = Record(arrival_ns=time.time_ns(), limits=limits).SerializeToString()
-        await patiently(lambda: follower.journal.append([record]))
+    if bounds.max_ops == settings.max_ops_per_run and bounds.series.limit == settings.max_series:
+        return
+    limits = FoldLimits(max_ops_per_run=settings.max_ops_per_run, max_series=settings.max_series)
+    record = Record(arrival_ns=time.time_ns(), limits=limits).SerializeToString()
+    await with_retries(lambda: follower.journal.append([record]))
 
 
 async def _keep_checkpoints(follower: Follower, number: int, settings: Settings) -> None:
@@ -184,7 +202,7 @@ async def _keep_checkpoints(follower: Follower, number: int, settings: Settings)
 
 
 @contextmanager
-def _logged(event: str, number: int) -> Iterator[None]:
+def _failure_logged(event: str, number: int) -> Iterator[None]:
     try:
         yield
     except StorageError as error:

@@ -1,4 +1,4 @@
-"""The Peer service."""
+"""The Peer service, by which the collectors of a cluster ask each other."""
 
 import hmac
 from collections.abc import AsyncIterator
@@ -21,19 +21,24 @@ _CHUNK_BYTES = 2**20
 
 
 class PeerService(PeerServicer):
-    """Takes no place among the queries: the asker holds one, and two collectors could each wait for the other's."""
+    """Its calls do not count against `max_queries`.
+
+    The asking collector has counted the query already, and two busy collectors could otherwise wait for each other.
+    """
 
     def __init__(self, shard: Shard, snapshotter: ClusterSnapshotter) -> None:
-        self._shard, self._snapshotter = shard, snapshotter
+        self._shard = shard
+        self._snapshotter = snapshotter
 
     async def Ask(self, request: PeerRequest, context: Any) -> AsyncIterator[Chunk]:
         dependencies = self._shard.dependencies
         given = str(dict(context.invocation_metadata()).get("authorization", ""))
-        if not hmac.compare_digest(given.encode(), f"Bearer {dependencies.roster.table.token}".encode()):
+        expected = f"Bearer {dependencies.roster.table.token}"
+        if not hmac.compare_digest(given.encode(), expected.encode()):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "only the collectors of this cluster may ask this")
         if request.holder != dependencies.holder:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "another collector has that address now")
-        yield Chunk()
+        yield Chunk()  # tells the asker at once that this collector is alive
         try:
             if request.HasField("fetch_snapshot"):
                 check_run_name(request.fetch_snapshot.run)
@@ -44,7 +49,7 @@ class PeerService(PeerServicer):
                 for start in range(0, len(data), _CHUNK_BYTES):
                     yield Chunk(data=data[start : start + _CHUNK_BYTES])
         except EXPECTED as error:
-            await context.abort(statuses(error)[0], str(error)[:1000])
+            await context.abort(statuses(error).grpc, str(error)[:1000])
 
     async def _reply(self, request: PeerRequest) -> bytes:
         match request.WhichOneof("question"):

@@ -17,7 +17,7 @@ from collector.server.errors import UnavailableError
 from collector.server.settings import Settings
 from collector.store.jetstream.roster import Holder, Roster
 
-_SIGN_OF_LIFE_SECONDS = 5
+_FIRST_CHUNK_SECONDS = 5  # a peer sends an empty chunk before it starts to work
 _ANSWER_SECONDS = 300
 _PASSED_ON = {grpc.StatusCode.NOT_FOUND: NotFoundError, grpc.StatusCode.INVALID_ARGUMENT: InputError}
 
@@ -34,10 +34,11 @@ class Peers:
     """Each call has a connection of its own, so that a peer that is back counts at once."""
 
     def __init__(self, roster: Roster, settings: Settings) -> None:
-        self._roster, self._tls = roster, _tls(settings)
+        self._roster = roster
+        self._tls = _tls(settings)
 
     def holders(self) -> dict[Holder, list[int]]:
-        """With their partitions. Those that nobody has claimed are under the empty holder."""
+        """Each holder's partitions. Those that nobody has claimed are under the empty holder."""
         holders = defaultdict(list)
         for number, assignment in enumerate(self._roster.table.assignments):
             holders[assignment.holder].append(number)
@@ -62,26 +63,37 @@ class Peers:
             metadata = Credentials(self._roster.table.token).metadata()
             call: Any = PeerStub(channel).Ask(request, metadata=metadata, timeout=_ANSWER_SECONDS)
             try:
-                await asyncio.wait_for(call.read(), _SIGN_OF_LIFE_SECONDS)
+                await asyncio.wait_for(call.read(), _FIRST_CHUNK_SECONDS)
                 while chunk := await call.read():
                     yield chunk.data
             except asyncio.TimeoutError:
                 raise AwayError(holder, f"at {holder.address} does not answer in time") from None
             except grpc.aio.AioRpcError as error:
-                details = error.details() or error.code().name
-                if error.code() in _PASSED_ON:
-                    raise _PASSED_ON[error.code()](details) from None
-                cause = "does not answer" if "refused" in details.lower() else f"fails: {details[:300]}"
-                raise AwayError(holder, f"at {holder.address} {cause}") from None
+                raise _error_of_call(holder, error) from None
+
+
+def _error_of_call(holder: Holder, error: grpc.aio.AioRpcError) -> Exception:
+    """A fault of the question is passed on as such. Anything else means that the peer is away."""
+    details = error.details() or error.code().name
+    if error.code() in _PASSED_ON:
+        return _PASSED_ON[error.code()](details)
+    if "refused" in details.lower():
+        return AwayError(holder, f"at {holder.address} does not answer")
+    return AwayError(holder, f"at {holder.address} fails: {details[:300]}")
 
 
 def _tls(settings: Settings) -> grpc.ChannelCredentials | None:
     """A collector that serves TLS expects it of its peers, and shows them its own certificate."""
-    if not (settings.tls_cert and settings.tls_key):
-        return grpc.ssl_channel_credentials(_pem(settings.tls_peer_ca)) if settings.tls_peer_ca else None
-    trusted = [settings.tls_peer_ca] if settings.tls_peer_ca else [settings.tls_client_ca, settings.tls_cert]
-    roots = b"\n".join(_pem(path) for path in trusted if path)
-    return grpc.ssl_channel_credentials(roots, settings.tls_key.read_bytes(), settings.tls_cert.read_bytes())
+    if settings.tls_cert and settings.tls_key:
+        trusted = [settings.tls_peer_ca] if settings.tls_peer_ca else [settings.tls_client_ca, settings.tls_cert]
+        return grpc.ssl_channel_credentials(
+            root_certificates=b"\n".join(_pem(path) for path in trusted if path),
+            private_key=settings.tls_key.read_bytes(),
+            certificate_chain=settings.tls_cert.read_bytes(),
+        )
+    if settings.tls_peer_ca:
+        return grpc.ssl_channel_credentials(root_certificates=_pem(settings.tls_peer_ca))
+    return None
 
 
 def _pem(path: Path) -> bytes:

@@ -15,7 +15,7 @@ from collector.store.jetstream.connection import all_of
 
 log = structlog.get_logger()
 
-_LOOK_SECONDS = 1
+_ROSTER_POLL_SECONDS = 1
 _CATCH_UP_SECONDS = 20
 
 
@@ -23,7 +23,8 @@ class Shard:
     """Every partition knows every run, so runs and settings are read from the lowest one held, the `reference`."""
 
     def __init__(self, dependencies: Dependencies, client: Client) -> None:
-        self.dependencies, self._client = dependencies, client
+        self.dependencies = dependencies
+        self._client = client
         self.followers: dict[int, Follower] = {}
         self.known_runs: Mapping[str, RunState] = {}
         self.reference = 0
@@ -35,12 +36,17 @@ class Shard:
     def unready_reason(self) -> str:
         if not self.followers:
             return "newer collectors have claimed all its partitions; stop it, or restart it to claim them back"
-        return self._last_nats_error if self._client.is_connected else "no NATS server can be reached"
+        if not self._client.is_connected:
+            return "no NATS server can be reached"
+        return self._last_nats_error
 
     @asynccontextmanager
     async def holding(self, partitions: Collection[int]) -> AsyncIterator[None]:
+        """Recovers the claimed partitions, folds them during the block, and releases them after it."""
+
         async def recover(number: int) -> None:
-            stack = self._open[number] = AsyncExitStack()
+            stack = AsyncExitStack()
+            self._open[number] = stack
             self.followers[number] = await stack.enter_async_context(open_partition(number, self.dependencies))
 
         try:
@@ -53,26 +59,28 @@ class Shard:
 
     async def release(self, partitions: Collection[int]) -> None:
         """Returns once their archives are with NATS."""
-        self._let_go(partitions)
-        await all_of([asyncio.shield(self._closing[number]) for number in partitions if number in self._closing])
+        self._start_closing(partitions)
+        closing = [self._closing[number] for number in partitions if number in self._closing]
+        await all_of([asyncio.shield(task) for task in closing])
 
     async def look(self) -> None:
-        """Reads the roster, which also shows whether NATS works."""
+        """Reads the roster, which also shows whether NATS works, and closes partitions that others have claimed."""
         try:
             await self.dependencies.roster.refresh()
-            unready_reason = ""
+            nats_error = ""
         except DamagedError:
             raise
         except StorageError as error:
-            unready_reason = str(error)
-        if unready_reason and not self._last_nats_error:
-            log.error("refusing new data", cause=unready_reason)
-        elif self._last_nats_error and not unready_reason:
+            nats_error = str(error)
+        if nats_error and not self._last_nats_error:
+            log.error("refusing new data", cause=nats_error)
+        elif self._last_nats_error and not nats_error:
             log.info("taking data again")
-        self._last_nats_error = unready_reason
+        self._last_nats_error = nats_error
+
         if lost := [number for number in self.followers if not self.dependencies.holds(number)]:
             log.warning("a newer collector has claimed partitions", partitions=lost)
-            self._let_go(lost)
+            self._start_closing(lost)
 
     async def catch_up(self, partitions: Collection[int]) -> list[int]:
         """Waits for the folds to pass all that was acknowledged. Returns those of which that cannot be said."""
@@ -80,20 +88,23 @@ class Shard:
 
         async def reach_end(number: int, follower: Follower) -> None:
             with suppress(StorageError, asyncio.TimeoutError):
-                await asyncio.wait_for(follower.passed(await follower.journal.end()), _CATCH_UP_SECONDS)
+                end = await follower.journal.end()
+                await asyncio.wait_for(follower.passed(end), _CATCH_UP_SECONDS)
                 behind.remove(number)
 
-        await all_of([reach_end(number, self.followers[number]) for number in behind & self.followers.keys()])
+        held = behind & self.followers.keys()
+        await all_of([reach_end(number, self.followers[number]) for number in held])
         return sorted(behind)
 
-    def _let_go(self, partitions: Collection[int]) -> None:
+    def _start_closing(self, partitions: Collection[int]) -> None:
         for number in self._open.keys() & partitions:
             self.followers.pop(number, None)
-            self._closing[number] = asyncio.create_task(self._open.pop(number).aclose())
+            stack = self._open.pop(number)
+            self._closing[number] = asyncio.create_task(stack.aclose())
         self._choose_reference()
 
     def _choose_reference(self) -> None:
-        if self.followers:  # after the last one, old settings serve workers better than none
+        if self.followers:  # once the last partition is gone, its old settings serve workers better than none
             self.reference = min(self.followers)
             self.known_runs = self.followers[self.reference].fold.runs
 
@@ -101,9 +112,10 @@ class Shard:
         names = set(self.known_runs)
         while not self._client.is_closed:
             await self.look()
-            if names - self.known_runs.keys():  # a deleted run's files need not wait for the next checkpoint
+            deleted_runs = names - self.known_runs.keys()
+            if deleted_runs:  # a deleted run's files need not wait for the next checkpoint
                 for follower in self.followers.values():
                     follower.archive_changes()
             names = set(self.known_runs)
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_ROSTER_POLL_SECONDS)
         raise StorageError(f"NATS has closed the connection for good: {self._client.last_error}")

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
+from itertools import chain
+from typing import NamedTuple
 
 from collector.model.errors import NotFoundError
 from collector.proto.v1.admin_pb2 import TakeSnapshotResponse
@@ -20,19 +22,27 @@ from collector.store.jetstream.roster import Holder
 from collector.store.snapshots import SnapshotFiles
 
 
+class _Located(NamedTuple):
+    snapshot: Snapshot
+    holder: Holder  # the collector on whose disk it is
+
+
 class ClusterSnapshotter(Snapshotter):
+    """The methods that end in `_here` work on this collector's disk alone, and serve its peers."""
+
     def __init__(self, engine: Engine, files: SnapshotFiles, backend: ClusterBackend) -> None:
         super().__init__(engine, files)
-        self._backend, self._peers, self._dependencies = backend, backend.peers, backend.shard.dependencies
+        self._backend = backend
+        self._peers = backend.peers
+        self._dependencies = backend.shard.dependencies
 
     async def take(self, run: str) -> TakeSnapshotResponse:
         await self._engine.current(run)
-        holder = self._dependencies.roster.table.assignments[
-            partition_of(run, "", len(self._dependencies.journals))
-        ].holder
+        holder = self._dependencies.roster.table.assignments[self._home_of(run)].holder
         if holder.id == self._dependencies.holder:
             return await self.take_here(run)
-        return TakeSnapshotResponse.FromString(await self._peers.ask(holder, [], PeerRequest(take_snapshot=run)))
+        data = await self._peers.ask(holder, [], PeerRequest(take_snapshot=run))
+        return TakeSnapshotResponse.FromString(data)
 
     async def take_here(self, run: str) -> TakeSnapshotResponse:
         await self._engine.current(run)
@@ -48,7 +58,7 @@ class ClusterSnapshotter(Snapshotter):
         await super().take_changed()
 
     async def stored(self, run: str) -> list[Snapshot]:
-        return [snapshot for snapshot, _ in await self._located(run)]
+        return [found.snapshot for found in await self._locate(run)]
 
     async def stored_here(self, run: str) -> list[Snapshot]:
         """Without those of an earlier run of this name, whose removal may still be due."""
@@ -59,14 +69,15 @@ class ClusterSnapshotter(Snapshotter):
         return await super().stored(run)
 
     async def fetch(self, request: FetchSnapshotRequest) -> AsyncIterator[Chunk]:
-        found = [
-            (own.name, holder) for own, holder in await self._located(request.run) if request.name in ("", own.name)
-        ]
-        if not found:
+        candidates = await self._locate(request.run)
+        if request.name:
+            candidates = [found for found in candidates if found.snapshot.name == request.name]
+        if not candidates:
             which = repr(request.name[:80]) if request.name else "yet"
             raise NotFoundError(f"run {request.run} has no snapshot {which}")
-        name, holder = found[-1]
-        named = FetchSnapshotRequest(run=request.run, name=name, op_metrics=request.op_metrics)
+
+        snapshot, holder = candidates[-1]
+        named = FetchSnapshotRequest(run=request.run, name=snapshot.name, op_metrics=request.op_metrics)
         if holder.id == self._dependencies.holder:
             async for chunk in self.fetch_here(named):
                 yield chunk
@@ -78,20 +89,26 @@ class ClusterSnapshotter(Snapshotter):
     def fetch_here(self, request: FetchSnapshotRequest) -> AsyncIterator[Chunk]:
         return super().fetch(request)
 
-    async def _located(self, run: str) -> list[tuple[Snapshot, Holder]]:
-        """Oldest first. Earlier homes may have some too, but only the present one has to answer."""
-        home = partition_of(run, "", len(self._dependencies.journals))
+    def _home_of(self, run: str) -> int:
+        return partition_of(run, "", len(self._dependencies.journals))
 
-        async def with_holder(holder: Holder, partitions: list[int]) -> list[tuple[Snapshot, Holder]]:
+    async def _locate(self, run: str) -> list[_Located]:
+        """A run's snapshots on all collectors, oldest first.
+
+        Earlier holders of the run's home may have some too, but only the present one has to answer.
+        """
+
+        async def stored_with(holder: Holder, partitions: list[int]) -> list[_Located]:
             if holder.id == self._dependencies.holder:
-                return [(snapshot, holder) for snapshot in await self.stored_here(run)]
+                return [_Located(snapshot, holder) for snapshot in await self.stored_here(run)]
             try:
                 data = await self._peers.ask(holder, [], PeerRequest(list_snapshots=run))
             except AwayError:
-                if home in partitions:
+                if self._home_of(run) in partitions:
                     raise
                 return []
-            return [(snapshot, holder) for snapshot in ListSnapshotsResponse.FromString(data).snapshots]
+            return [_Located(snapshot, holder) for snapshot in ListSnapshotsResponse.FromString(data).snapshots]
 
-        lists = await all_of([with_holder(*held) for held in self._peers.holders().items()])
-        return sorted((found for own in lists for found in own), key=lambda found: found[0].name)
+        holders = self._peers.holders()
+        by_holder = await all_of([stored_with(holder, partitions) for holder, partitions in holders.items()])
+        return sorted(chain.from_iterable(by_holder), key=lambda found: found.snapshot.name)

@@ -15,24 +15,28 @@ from collector.store.errors import StorageError
 from collector.store.jetstream.connection import all_of
 
 _OF_A_WORKER = ("batch", "one_op", "step_done")
-_MOST_REMEMBERED = 250_000  # definitions of one run; forgetting them only has them shared again
+_MOST_REMEMBERED = 250_000  # definitions of one run; forgetting them only has them announced again
 
 
 @dataclass(slots=True)
-class _Shared:
-    """What every partition was told of a run. It holds while the run is that same `state`: until it is deleted."""
+class _Announced:
+    """What every partition was told of a run. It is valid while the run is that same `state`: until it is deleted."""
 
     state: RunState
-    definitions: set[int] = field(default_factory=set)
+    definition_hashes: set[int] = field(default_factory=set)
 
 
 class Writer:
-    """A worker's data goes to its partition. What concerns a whole run goes to all: its being there, too."""
+    """A worker's data goes to that worker's partition.
+
+    What concerns a whole run goes to all partitions: its settings, its ops' definitions, and that it exists.
+    """
 
     def __init__(self, shard: Shard) -> None:
-        self._shard, self._journals = shard, shard.dependencies.journals
-        self._shared: dict[str, _Shared] = {}
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._shard = shard
+        self._journals = shard.dependencies.journals
+        self._announced: dict[str, _Announced] = {}
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # of runs being announced
 
     async def append(self, records: Sequence[Record]) -> None:
         """The records are all of one worker, or all concern a whole run. Raises StorageError."""
@@ -40,57 +44,82 @@ class Writer:
         if kind not in _OF_A_WORKER:
             await self._broadcast(records)
             return
-        first = getattr(records[0], kind)
-        journal = self._journals[partition_of(first.run, first.worker, len(self._journals))]
+        body = getattr(records[0], kind)
+        journal = self._journals[partition_of(body.run, body.worker, len(self._journals))]
         data = [record.SerializeToString() for record in records]
-        if first.run in self._turns or not self._known(first.run) or any(record.batch.ops for record in records):
-            # Later batches queue up behind this one, or they would overtake their definitions.
-            async with self._turns.setdefault(first.run, asyncio.Lock()):
-                await self._share(first.run, records)
+        if self._must_queue(body.run, records):
+            async with self._locks.setdefault(body.run, asyncio.Lock()):
+                await self._announce(body.run, records)
                 durable = journal.submit(data)
         else:
             durable = journal.submit(data)
         await durable
 
     async def announce_strays(self) -> None:
-        """Data that races a deletion brings its run back in one partition only, where the run's home cannot see it."""
-        folds = [follower.fold for follower in self._shard.followers.values()]
-        for name in {name for fold in folds for name, run in fold.runs.items() if run.workers and not run.announced}:
+        """Tells all partitions of runs that only some have.
+
+        Data that races a deletion brings its run back in one partition only, where the run's home cannot see it.
+        """
+        unannounced = set()
+        for follower in self._shard.followers.values():
+            for name, run in follower.fold.runs.items():
+                if run.workers and not run.announced:
+                    unannounced.add(name)
+        for name in unannounced:
             await self._broadcast([Record(arrival_ns=time.time_ns(), definitions=Batch(run=name))])
 
-    def _known(self, run: str) -> _Shared | None:
-        shared = self._shared.get(run)
-        return shared if shared and shared.state is self._shard.known_runs.get(run) else None
+    def _must_queue(self, run: str, records: Sequence[Record]) -> bool:
+        """Whether the records may have something to announce, or could overtake definitions that are on their way."""
+        if run in self._locks or not self._announced_of(run):
+            return True
+        return any(record.batch.ops for record in records)
 
-    async def _share(self, run: str, records: Sequence[Record]) -> None:
+    def _announced_of(self, run: str) -> _Announced | None:
+        announced = self._announced.get(run)
+        if announced and announced.state is self._shard.known_runs.get(run):
+            return announced
+        return None
+
+    async def _announce(self, run: str, records: Sequence[Record]) -> None:
         """All workers of a run send the same definitions, and only the first one's are passed on."""
-        known = self._known(run)
+        announced = self._announced_of(run)
+        old_hashes = announced.definition_hashes if announced else set()
+        new_hashes: set[int] = set()
         messages: list[Record] = []
-        told: set[int] = set()
         for record in records:
-            new = {hash(op.SerializeToString()): op for op in record.batch.ops}
-            new = {key: op for key, op in new.items() if not (known and key in known.definitions)}
-            if new or not (known or messages):
-                messages.append(Record(arrival_ns=record.arrival_ns, definitions=Batch(run=run, ops=new.values())))
-                told.update(new)
-        if not messages:
+            ops = {hash(op.SerializeToString()): op for op in record.batch.ops}
+            new_ops = {key: op for key, op in ops.items() if key not in old_hashes}
+            run_is_new = not announced and not messages
+            if new_ops or run_is_new:
+                definitions = Batch(run=run, ops=new_ops.values())
+                messages.append(Record(arrival_ns=record.arrival_ns, definitions=definitions))
+                new_hashes.update(new_ops)
+        if messages:
+            await self._broadcast(messages)
+            self._remember(run, new_hashes)
+
+    def _remember(self, run: str, definition_hashes: set[int]) -> None:
+        state = self._shard.known_runs.get(run)
+        if state is None:
             return
-        await self._broadcast(messages)
-        if state := self._shard.known_runs.get(run):
-            if not self._known(run) or len(self._shared[run].definitions) > _MOST_REMEMBERED:
-                self._shared = {name: own for name, own in self._shared.items() if self._known(name)}
-                self._shared[run] = _Shared(state)
-            self._shared[run].definitions |= told
+        announced = self._announced_of(run)
+        if announced is None or len(announced.definition_hashes) > _MOST_REMEMBERED:
+            # This is also when deleted runs are forgotten.
+            self._announced = {name: kept for name, kept in self._announced.items() if self._announced_of(name)}
+            announced = self._announced[run] = _Announced(state)
+        announced.definition_hashes |= definition_hashes
 
     async def _broadcast(self, records: Sequence[Record]) -> None:
         """The reference partition comes last: until all have a change, this collector sees it as yet to be made."""
         if self._shard.unready_reason:
             raise StorageError(self._shard.unready_reason)
-        data, last = [record.SerializeToString() for record in records], self._shard.reference
+        data = [record.SerializeToString() for record in records]
+        reference = self._shard.reference
+        others = [journal for number, journal in enumerate(self._journals) if number != reference]
 
         async def write() -> None:
-            await all_of([journal.append(data) for number, journal in enumerate(self._journals) if number != last])
-            await self._journals[last].append(data)
+            await all_of([journal.append(data) for journal in others])
+            await self._journals[reference].append(data)
 
-        await asyncio.shield(write())  # a caller that hangs up must not leave the partitions at odds
-        await self._shard.catch_up([last])
+        await asyncio.shield(write())  # a caller that hangs up must not leave the partitions different
+        await self._shard.catch_up([reference])

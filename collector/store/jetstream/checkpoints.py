@@ -5,6 +5,7 @@ import io
 import secrets
 import zlib
 from contextlib import suppress
+from typing import NamedTuple
 
 import structlog
 
@@ -17,6 +18,11 @@ from collector.store.packing import Packed
 log = structlog.get_logger()
 
 
+class _Stored(NamedTuple):
+    position: int
+    name: str
+
+
 class CheckpointObjects:
     """Keeps the last two, and the journal behind the older, so that a damaged newest one costs nothing.
 
@@ -24,44 +30,55 @@ class CheckpointObjects:
     """
 
     def __init__(self, objects: Objects, roster: Roster, partition: int, holder: str) -> None:
-        self._objects, self._roster, self._partition, self._holder = objects, roster, partition, holder
+        self._objects = objects
+        self._roster = roster
+        self._partition = partition
+        self._holder = holder
         self._prefix = f"checkpoint.{partition}."
-        self._whole: list[tuple[int, str]] = []  # the newest that is known to be whole
+        self._newest_whole: _Stored | None = None
 
     async def load(self) -> Checkpoint:
         """The newest whole one, or else the empty state, from which the journal may still reach."""
-        for position, name in self._roster.table.assignments[self._partition].checkpoints[::-1]:
+        assignment = self._roster.table.assignments[self._partition]
+        for position, name in reversed(assignment.checkpoints):
+            compressed = io.BytesIO()
             try:
-                await self._objects.get(name, stored := io.BytesIO())
-                checkpoint = await asyncio.to_thread(lambda: parse_checkpoint(zlib.decompress(stored.getbuffer())))
+                await self._objects.get(name, compressed)
+                checkpoint = await asyncio.to_thread(_decompressed, compressed)
             except (DamagedError, zlib.error) as error:
                 log.warning("passed over a damaged checkpoint", name=name, cause=str(error))
             else:
-                self._whole = [(position, name)]
+                self._newest_whole = _Stored(position, name)
                 return checkpoint
         return Checkpoint()
 
     async def save(self, position: int, packed: Packed[Checkpoint]) -> int:
         """Returns the position up to which the journal is of no further use. Raises FencedError."""
-        name = f"{self._prefix}{position}.{secrets.token_hex(8)}"
-        kept = [*self._whole, (position, name)]
+        previous = self._newest_whole
+        new = _Stored(position, f"{self._prefix}{position}.{secrets.token_hex(8)}")
+        kept = [previous, new] if previous else [new]
 
-        def enter(table: Table) -> None:
+        def enter_in_roster(table: Table) -> None:
             assignment = table.assignments[self._partition]
             if assignment.holder.id != self._holder:
                 raise FencedError(f"shard {assignment.holder.shard} has claimed partition {self._partition}")
-            assignment.checkpoints = kept
+            assignment.checkpoints = [(stored.position, stored.name) for stored in kept]
 
-        # Listed before the change that proves the claim, so none of these is a newer holder's.
-        earlier = await self._objects.names(self._prefix)
-        await self._objects.put(name, await asyncio.to_thread(_compressed, packed))
-        await self._roster.change(enter)
-        useless, self._whole = kept[0][0] if self._whole else 0, kept[-1:]
-        with suppress(StorageError):  # the next one tries again
-            for old in set(earlier) - {name for _, name in kept}:
-                await self._objects.remove(old)
-        return useless
+        # These are listed before the change that proves the claim, so none of them is a newer holder's.
+        earlier_names = await self._objects.names(self._prefix)
+        await self._objects.put(new.name, await asyncio.to_thread(_compressed, packed))
+        await self._roster.change(enter_in_roster)
+        self._newest_whole = new
+
+        with suppress(StorageError):  # the next checkpoint tries again
+            for name in set(earlier_names) - {stored.name for stored in kept}:
+                await self._objects.remove(name)
+        return previous.position if previous else 0
 
 
 def _compressed(packed: Packed[Checkpoint]) -> io.BytesIO:
-    return io.BytesIO(zlib.compress(b"".join(checkpoint_parts(packed)), 1))
+    return io.BytesIO(zlib.compress(b"".join(checkpoint_parts(packed)), level=1))
+
+
+def _decompressed(compressed: io.BytesIO) -> Checkpoint:
+    return parse_checkpoint(zlib.decompress(compressed.getbuffer()))

@@ -23,26 +23,30 @@ MAX_MESSAGE_BYTES = 768 * 1024
 
 _CONNECT_SECONDS = 15
 _ELECTION_SECONDS = 60
-_NOT_CLUSTERED = 10074
+_RETRY_SECONDS = 0.3
+_NOT_CLUSTERED = 10074  # JetStream's error code for several replicas on a single server
 
 
 @asynccontextmanager
 async def connect(urls: str, credentials: Path | None = None, ca_file: Path | None = None) -> AsyncIterator[Client]:
     """Waits a little for servers that are starting. Once connected, it reconnects for ever."""
     servers = [url.strip() for url in urls.split(",")]
-    places = ", ".join(map(_place, servers))  # a URL may hold a password
-    client, failures, refused = Client(), [Exception("no answer")], asyncio.Event()
+    places = ", ".join(map(_host_and_port, servers))  # a URL may hold a password
+    client = Client()
+    last_error = Exception("no answer")
+    refused = asyncio.Event()
 
-    async def note(error: Exception) -> None:
+    async def on_error(error: Exception) -> None:
+        nonlocal last_error
         if not refused.is_set():  # or a broken pipe would hide the refusal that caused it
-            failures[0] = error
+            last_error = error
         if "authorization" in str(error).lower() or isinstance(error, ssl.SSLCertVerificationError):
             refused.set()
 
     opening = client.connect(
         servers,
         name="opcollector",
-        error_cb=note,
+        error_cb=on_error,
         max_reconnect_attempts=-1,
         reconnect_time_wait=1,
         ping_interval=TIMEOUT_SECONDS,
@@ -50,34 +54,34 @@ async def connect(urls: str, credentials: Path | None = None, ca_file: Path | No
         user_credentials=_checked_credentials(credentials) if credentials else None,
         tls=_tls(ca_file) if ca_file else None,
     )
-    connecting, refusal = asyncio.create_task(opening), asyncio.create_task(refused.wait())
+    connecting = asyncio.create_task(opening)
+    refusal = asyncio.create_task(refused.wait())
     try:
         await asyncio.wait([connecting, refusal], timeout=_CONNECT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-        if not connecting.done() or connecting.exception():
-            cause = (connecting.exception() if connecting.done() else None) or failures[0]
+        failure = connecting.exception() if connecting.done() else last_error
+        if failure is not None:
             check = "the credentials and --nats-ca" if refused.is_set() else "--nats, and that the servers run"
-            raise StorageError(f"cannot connect to NATS at {places}: {_cause(cause)}; check {check}")
+            raise StorageError(f"cannot connect to NATS at {places}: {_cause(failure)}; check {check}")
         if client.max_payload < MAX_MESSAGE_BYTES:
             raise StorageError(f"NATS at {places} takes messages of {client.max_payload} bytes; set max_payload: 1MB")
         yield client
     finally:
         refusal.cancel()
-        while not connecting.done():
-            connecting.cancel()
-            await asyncio.wait([connecting], timeout=0.1)
+        await cancel_until_done(connecting)
         with suppress(OSError, asyncio.TimeoutError):
             await asyncio.wait_for(client.close(), TIMEOUT_SECONDS)
 
 
 @contextmanager
-def explained(doing: str) -> Iterator[None]:
+def as_storage_error(doing: str) -> Iterator[None]:
+    """Turns the errors of nats-py into a StorageError that says what could not be done."""
     try:
         yield
     except (nats.errors.Error, asyncio.TimeoutError, OSError) as error:
         raise StorageError(f"cannot {doing} in NATS: {_cause(error)}") from None
 
 
-async def patiently(attempt: Callable[[], Awaitable[T]], seconds: float = _ELECTION_SECONDS) -> T:
+async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float = _ELECTION_SECONDS) -> T:
     """Tries again for as long as JetStream may need to elect its leaders."""
     deadline = time.monotonic() + seconds
     while True:
@@ -86,12 +90,12 @@ async def patiently(attempt: Callable[[], Awaitable[T]], seconds: float = _ELECT
         except StorageError as error:
             if isinstance(error, DamagedError) or time.monotonic() > deadline:
                 raise
-        await asyncio.sleep(0.3)
+        await asyncio.sleep(_RETRY_SECONDS)
 
 
 async def ensure_stream(client: Client, name: str, create: Callable[[int], Awaitable[object]]) -> None:
     """`create` takes the number of replicas: three, or one on a single server. An existing stream stays as it is."""
-    with explained(f"create the stream {name}"):
+    with as_storage_error(f"create the stream {name}"):
         with suppress(NotFoundError):
             await client.jetstream(timeout=TIMEOUT_SECONDS).stream_info(name)
             return
@@ -101,6 +105,13 @@ async def ensure_stream(client: Client, name: str, create: Callable[[int], Await
             if error.err_code != _NOT_CLUSTERED:
                 raise
             await create(1)
+
+
+async def cancel_until_done(task: asyncio.Task[None]) -> None:
+    """nats-py can swallow a cancellation, so one may not be enough."""
+    while not task.done():
+        task.cancel()
+        await asyncio.wait([task], timeout=0.1)
 
 
 async def all_of(work: Sequence[Awaitable[T]]) -> list[T]:
@@ -123,10 +134,11 @@ def _cause(error: BaseException) -> str:
     return str(error).removeprefix("nats: ") or type(error).__name__
 
 
-def _place(url: str) -> str:
+def _host_and_port(url: str) -> str:
     with suppress(ValueError):
         parts = urlsplit(url if "://" in url else f"nats://{url}")
-        whole_login = url.count("@") == parts.netloc.count("@")  # or else a part of it would pass for the host
+        # After one of / ? # in a password, a part of the password would pass for the host.
+        whole_login = url.count("@") == parts.netloc.count("@")
         if parts.scheme in ("nats", "tls") and parts.hostname and whole_login:
             return f"{parts.hostname}:{parts.port or 4222}"
     raise InputError(

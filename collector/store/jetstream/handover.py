@@ -14,7 +14,7 @@ from collector.store.files import atomic_file
 from collector.store.jetstream.objects import Objects
 
 
-async def deposit(objects: Objects, partition: int, archive: Path, position: int) -> None:
+async def upload(objects: Objects, partition: int, archive: Path, position: int) -> None:
     """Stores a closed archive that reaches up to a position."""
     try:
         with tempfile.TemporaryFile(dir=archive.parent) as packed:
@@ -24,11 +24,11 @@ async def deposit(objects: Objects, partition: int, archive: Path, position: int
         raise StorageError(f"cannot pack {archive}: {error.strerror}") from None
 
 
-async def collect(objects: Objects, partition: int, archive: Path, beyond: int) -> None:
-    """Replaces a closed archive with the newest deposit, if that reaches beyond a position, and removes them all."""
-    positions = {name: int(name.split(".")[2]) for name in await objects.names(f"archive.{partition}.")}
-    newest = max(positions, key=positions.__getitem__, default=None)
-    if newest and positions[newest] > beyond:
+async def download(objects: Objects, partition: int, archive: Path, newer_than: int) -> None:
+    """Replaces a closed archive with the newest upload, if that reaches beyond a position. Removes all uploads."""
+    names = await objects.names(f"archive.{partition}.")
+    newest = max(names, key=_position_of, default=None)
+    if newest and _position_of(newest) > newer_than:
         try:
             with tempfile.TemporaryFile(dir=archive.parent) as packed:
                 await objects.get(newest, packed)
@@ -37,7 +37,7 @@ async def collect(objects: Objects, partition: int, archive: Path, beyond: int) 
             raise DamagedError(f"the object {newest} in NATS is damaged") from None
         except OSError as error:
             raise StorageError(f"cannot write {archive}: {error.strerror}") from None
-    for name in positions:
+    for name in names:
         await objects.remove(name)
 
 
@@ -46,8 +46,13 @@ def remove_archive(archive: Path) -> None:
         path.unlink()
 
 
+def _position_of(name: str) -> int:
+    _kind, _partition, position, _random = name.split(".")
+    return int(position)
+
+
 def _compress(archive: Path, packed: Any) -> None:
-    with archive.open("rb") as source, gzip.GzipFile("", "wb", 1, packed) as out:
+    with archive.open("rb") as source, gzip.GzipFile("", "wb", compresslevel=1, fileobj=packed) as out:
         shutil.copyfileobj(source, out)
     packed.seek(0)
 

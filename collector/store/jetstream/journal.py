@@ -12,11 +12,18 @@ from nats.js.api import DiscardPolicy, StreamState
 from nats.js.errors import NotFoundError
 
 from collector.store.errors import DamagedError, StorageError
-from collector.store.jetstream.connection import MAX_MESSAGE_BYTES, TIMEOUT_SECONDS, ensure_stream, explained
-from collector.store.journal import Entry, answer
+from collector.store.jetstream.connection import (
+    MAX_MESSAGE_BYTES,
+    TIMEOUT_SECONDS,
+    as_storage_error,
+    cancel_until_done,
+    ensure_stream,
+)
+from collector.store.journal import Entry, answer_callers
 
 _FRAMING_BYTES = 8  # for each record, at most
 _READ_AHEAD = 8
+_SIZE_SECONDS = 0.3  # a scrape waits no longer for the stream's size
 _POLL_SECONDS = 0.5  # for other processes' messages; a call of `end` finds them at once
 
 
@@ -33,12 +40,17 @@ class NatsJournal:
     """
 
     def __init__(self, client: Client, partition: int) -> None:
-        self._client, self._js = client, client.jetstream(timeout=TIMEOUT_SECONDS)
-        self.stream, self._subject = f"opcollector-journal-{partition}", f"opcollector.journal.{partition}"
+        self.stream = f"opcollector-journal-{partition}"
+        self._subject = f"opcollector.journal.{partition}"
+        self._client = client
+        self._js = client.jetstream(timeout=TIMEOUT_SECONDS)
         self._waiting: deque[_Waiting] = deque()
-        self._has_waiting, self._has_grown = asyncio.Event(), asyncio.Event()
-        self._known_end = self._size_bytes = 0
-        self._unread: dict[int, Entry] | None = None  # this process's newest messages, while it has a reader
+        self._has_waiting = asyncio.Event()
+        self._has_grown = asyncio.Event()
+        self._known_end = 0
+        self._size_bytes = 0
+        # This process's newest messages by position, so that its reader need not fetch them. None without a reader.
+        self._unread: dict[int, Entry] | None = None
 
     async def create(self) -> None:
         await ensure_stream(
@@ -70,51 +82,52 @@ class NatsJournal:
             self._unread = {}
             while True:
                 self._has_grown.clear()
-                wanted = min(max(self._known_end - after, guess), _READ_AHEAD)
+                known_to_follow = self._known_end - after
+                wanted = min(max(known_to_follow, guess), _READ_AHEAD)
                 entries = await self._entries(after, wanted) if wanted else []
                 for entry in entries:
                     yield entry
                     after = entry.position
                     self._unread.pop(after, None)
+                # While the guess is met, others are writing, so ask for more. Otherwise wait before asking again.
                 guess = min(2 * guess, _READ_AHEAD) if len(entries) >= guess else 0
-                if not (entries or await self._grows_within(_POLL_SECONDS)):
+                if not entries and not await self._grows_within(_POLL_SECONDS):
                     guess = 1
         finally:
             self._unread = None
 
     async def end(self) -> int:
-        end = (await self._state()).last_seq
-        self._grown_to(end)
-        return end
+        state = await self._state()
+        self._grown_to(state.last_seq)
+        return state.last_seq
 
     async def cut(self, through: int) -> None:
         if through:
-            with explained(f"cut {self.stream}"):
+            with as_storage_error(f"cut {self.stream}"):
                 await self._js.purge_stream(self.stream, seq=through + 1)
 
     async def size_bytes(self) -> int:
         """The last size known, while NATS does not answer."""
         with suppress(StorageError, asyncio.TimeoutError):
-            self._size_bytes = (await asyncio.wait_for(self._state(), 0.3)).bytes
+            state = await asyncio.wait_for(self._state(), _SIZE_SECONDS)
+            self._size_bytes = state.bytes
         return self._size_bytes
 
     async def publish_groups(self) -> None:
+        """Publishes what callers submit, until it is cancelled."""
         while await self._has_waiting.wait():
             records, callers = self._next_group()
             try:
-                with explained(f"write to {self.stream}"):
-                    position = (await self._js.publish(self._subject, msgspec.msgpack.encode(records))).seq
+                with as_storage_error(f"write to {self.stream}"):
+                    ack = await self._js.publish(self._subject, msgspec.msgpack.encode(records))
             except Exception as error:  # of any kind, or every later caller would wait for ever
                 callers += [waiting.durable for waiting in self._waiting]  # or each would wait out its own timeout
                 self._waiting.clear()
-                answer(callers, error)
+                answer_callers(callers, error)
             else:
-                if self._unread is not None:
-                    self._unread[position] = Entry(position, records)
-                    if len(self._unread) > _READ_AHEAD:
-                        del self._unread[min(self._unread)]
-                self._grown_to(position)
-                answer(callers, position)
+                self._keep_for_reader(Entry(ack.seq, records))
+                self._grown_to(ack.seq)
+                answer_callers(callers, ack.seq)
             if not self._waiting:
                 self._has_waiting.clear()
 
@@ -124,15 +137,22 @@ class NatsJournal:
         callers: list[asyncio.Future[int]] = []
         room = MAX_MESSAGE_BYTES
         while self._waiting:
-            more, durable = self._waiting[0]
-            while more:
-                room -= len(more[0]) + _FRAMING_BYTES
+            first = self._waiting[0]
+            while first.records:
+                room -= len(first.records[0]) + _FRAMING_BYTES
                 if records and room < 0:
                     return records, callers
-                records.append(more.popleft())
-            callers.append(durable)
+                records.append(first.records.popleft())
+            callers.append(first.durable)
             self._waiting.popleft()
         return records, callers
+
+    def _keep_for_reader(self, entry: Entry) -> None:
+        if self._unread is None:
+            return
+        self._unread[entry.position] = entry
+        if len(self._unread) > _READ_AHEAD:
+            del self._unread[min(self._unread)]
 
     def _grown_to(self, position: int) -> None:
         if position > self._known_end:
@@ -140,7 +160,8 @@ class NatsJournal:
             self._has_grown.set()
 
     async def _grows_within(self, seconds: float) -> bool:
-        known_end, timer = self._known_end, asyncio.get_running_loop().call_later(seconds, self._has_grown.set)
+        known_end = self._known_end
+        timer = asyncio.get_running_loop().call_later(seconds, self._has_grown.set)
         try:
             await self._has_grown.wait()
         finally:
@@ -149,30 +170,43 @@ class NatsJournal:
 
     async def _entries(self, after: int, most: int) -> list[Entry]:
         """Those that follow a position without a gap, as far as they can be had now."""
-        if self._unread and after + 1 in self._unread:
-            return [self._unread[after + 1]]
-        most = min([most, *(position - after - 1 for position in self._unread or () if position > after)])
+        first = after + 1
+        unread = self._unread or {}
+        if first in unread:
+            return [unread[first]]
+
+        # Only those before this process's next own message need fetching.
+        stop = min([first + most, *(position for position in unread if position > first)])
+        positions = range(first, stop)
+        fetched = await asyncio.gather(*(self._first_from(position) for position in positions))
         entries: list[Entry] = []
-        for found in await asyncio.gather(*(self._first_from(after + 1 + place) for place in range(most))):
-            if found is None or found.position != after + 1 + len(entries):
-                if found and not entries:
-                    await self._check_kept(after + 1)
+        for position, entry in zip(positions, fetched, strict=True):
+            if entry is None:
                 break
-            entries.append(found)
+            if entry.position != position:
+                if position == first:
+                    await self._check_kept(first)
+                break
+            entries.append(entry)
         return entries
 
     async def _first_from(self, position: int) -> Entry | None:
-        with suppress(StorageError), explained(f"read {self.stream}"):
-            message = await self._js.get_msg(self.stream, position, self._subject, direct=True, next=True)
-            with suppress(msgspec.DecodeError):
-                return Entry(message.seq or 0, msgspec.msgpack.decode(message.data or b"", type=list[bytes]))
+        """The first message at or after a position. None if there is none yet, or NATS does not answer."""
+        try:
+            with as_storage_error(f"read {self.stream}"):
+                message = await self._js.get_msg(self.stream, position, self._subject, direct=True, next=True)
+        except StorageError:
+            return None
+        try:
+            records = msgspec.msgpack.decode(message.data or b"", type=list[bytes])
+        except msgspec.DecodeError:
             return Entry(message.seq or 0, ())  # published by something else, so never acknowledged to a worker
-        return None
+        return Entry(message.seq or 0, records)
 
     async def _check_kept(self, position: int) -> None:
         """One replica lacks a message; the leader knows whether all do."""
         try:
-            with explained(f"read {self.stream}"):
+            with as_storage_error(f"read {self.stream}"):
                 try:
                     await self._js.get_msg(self.stream, position)
                     return
@@ -186,7 +220,7 @@ class NatsJournal:
         )
 
     async def _state(self) -> StreamState:
-        with explained(f"find the end of {self.stream}"):
+        with as_storage_error(f"find the end of {self.stream}"):
             info = await self._js.stream_info(self.stream)
         if info.cluster and info.cluster.replicas and not info.cluster.leader:  # then any replica answers
             raise StorageError(f"the NATS stream {self.stream} has no leader")
@@ -200,6 +234,4 @@ async def open_nats_journal(client: Client, partition: int) -> AsyncIterator[Nat
     try:
         yield journal
     finally:
-        while not publishing.done():  # nats-py can swallow a cancellation
-            publishing.cancel()
-            await asyncio.wait([publishing], timeout=0.1)
+        await cancel_until_done(publishing)

@@ -15,7 +15,7 @@ from nats.js.errors import KeyWrongLastSequenceError, NotFoundError
 
 from collector.store.directory import FORMAT_VERSION
 from collector.store.errors import DamagedError, StorageError
-from collector.store.jetstream.connection import TIMEOUT_SECONDS, ensure_stream, explained
+from collector.store.jetstream.connection import TIMEOUT_SECONDS, as_storage_error, ensure_stream
 
 _BUCKET, _KEY = "opcollector", "roster"
 _STREAM, _SUBJECT = f"KV_{_BUCKET}", f"$KV.{_BUCKET}.{_KEY}"
@@ -75,7 +75,7 @@ class Roster:
 
     async def refresh(self) -> None:
         stored = None
-        with explained("read the roster"), suppress(NotFoundError):
+        with as_storage_error("read the roster"), suppress(NotFoundError):
             stored = await self._js.get_last_msg(_STREAM, _SUBJECT)
         if stored is None:
             if self._revision:
@@ -103,7 +103,7 @@ class Roster:
                 await asyncio.sleep(0.01)
 
     async def _set(self, table: Table, revision: int) -> bool:
-        with explained("change the roster"), suppress(KeyWrongLastSequenceError):
+        with as_storage_error("change the roster"), suppress(KeyWrongLastSequenceError):
             bucket = await self._js.key_value(_BUCKET)
             self._note(table, await bucket.update(_KEY, msgspec.json.encode(table), revision))
             return True

@@ -11,7 +11,7 @@ from collector.fold.fold import State
 from collector.store.checkpoints import Checkpoint
 from collector.store.jetstream import objects as objects_module
 from collector.store.jetstream.checkpoints import CheckpointObjects
-from collector.store.jetstream.connection import connect, patiently
+from collector.store.jetstream.connection import connect, with_retries
 from collector.store.jetstream.objects import Objects
 from collector.store.jetstream.roster import FencedError, Holder, Roster
 from collector.store.packing import Packed
@@ -24,7 +24,7 @@ async def client(outside, tmp_path):
     outside("nats-server")
     with running_nats(tmp_path, 1) as (server,):
         async with connect(server.url) as connected:
-            await patiently(Objects(connected).create)
+            await with_retries(Objects(connected).create)
             await Roster(connected).create(8)
             yield connected
 
