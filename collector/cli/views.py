@@ -13,9 +13,10 @@ import typer
 from collector.cli import options
 from collector.cli.output import note, print_coverage, print_rows, terminal_width
 from collector.cli.source import Source, with_source
+from collector.formats.tfprof.view_columns import TEXTS, occurrences
 from collector.formats.tfprof.view_output import request_for, write_file
 from collector.formats.tfprof.view_result import depths, json_chunks, message_of
-from collector.formats.tfprof.view_table import TEXTS, occurrences, table_lines
+from collector.formats.tfprof.view_table import table_lines
 from collector.model.errors import InputError
 from collector.model.tfprof.options import COLUMNS, MEASURES, ORDERS, Options, step_selector
 from collector.present.table import shorten_to_cells

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from collector.analysis.reports import accelerators
 from collector.analysis.reports.accelerators import Figure
-from collector.analysis.reports.cycle_report import MIN_CLOCK_RATE_GHZ, OpCost, format_profile, total_of
+from collector.analysis.reports.cycle_report import MIN_CLOCK_RATE_GHZ, format_profile
+from collector.analysis.reports.op_cost import OpCost, total_of
 from collector.model.errors import InputError
 from collector.model.ops import Kind
 from collector.model.profile import Core, Profile

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from collector.model.ops import Op
-from collector.model.profile import Profile
+from collector.model.profile import Core, Profile
 from collector.model.recording import is_accelerator
 from collector.model.tfprof.rules import tfprof_ops
 from collector.model.totals import Totals, merge_totals
@@ -36,8 +36,11 @@ DEFINED = Figures(definition_count=1)
 
 
 def add_up(parts: Sequence[Figures]) -> Figures:
-    """Of at least one part."""
-    return parts[0] if len(parts) == 1 else Figures._make(map(sum, zip(*parts, strict=True)))
+    """Sums each figure over the parts, of which there is at least one."""
+    if len(parts) == 1:
+        return parts[0]
+    columns = zip(*parts, strict=True)
+    return Figures._make(map(sum, columns))
 
 
 class OpFigures(NamedTuple):
@@ -66,10 +69,12 @@ class _Sums(NamedTuple):
 
     @property
     def time_us(self) -> int:
+        """The microseconds that TensorFlow stated, or else the self time, rounded."""
         return self.micros or (self.self_ns + 500) // 1000
 
 
 _IDLE = _Sums()
+_COLUMNS_OF_SUMS = ("count", *_Sums._fields[1:])  # in `Totals`, where the runs are called count
 _MAX_RANK = 254  # TensorFlow's; the product of a longer list could take very long
 
 
@@ -78,20 +83,23 @@ def op_figures(profile: Profile, step: Profile | None = None) -> list[OpFigures]
 
     With `step`, a selection of one step of the profile, the figures are that step's.
     """
-    host_devices, accelerator_devices = _devices(profile, accelerator=False), _devices(profile, accelerator=True)
+    host_devices = _devices(profile, accelerator=False)
+    accelerator_devices = _devices(profile, accelerator=True)
     measured = profile if step is None else step
-    host, accelerator = _sums(measured, accelerator=False), _sums(measured, accelerator=True)
-    steps = _steps_ran(measured)
+    host_sums = _sums(measured, accelerator=False)
+    accelerator_sums = _sums(measured, accelerator=True)
+    steps_by_op = _steps_ran(measured)
 
     found = []
     for op_id, op in tfprof_ops(profile, {*host_devices, *accelerator_devices}).items():
         devices = frozenset(host_devices.get(op_id) or accelerator_devices.get(op_id) or ())
+        steps = steps_by_op.get(op_id, 0)
         if devices:
-            figures = _average(op, host.get(op_id, _IDLE), accelerator.get(op_id, _IDLE), steps.get(op_id) or 1)
+            figures = _average(op, host_sums.get(op_id, _IDLE), accelerator_sums.get(op_id, _IDLE), steps or 1)
         else:  # with nothing measured, tfprof reports what one execution would cost
             figures = Figures(definition_count=1, parameters=_parameters(op), float_ops=op.flops)
         types = devices | {op.type, *op.extra_types}
-        found.append(OpFigures(op.path, op, (op_id,), types, devices, figures, steps.get(op_id, 0)))
+        found.append(OpFigures(op.path, op, (op_id,), types, devices, figures, steps))
     return sorted(found, key=lambda one: (one.name, one.ids))
 
 
@@ -115,6 +123,7 @@ def _join(group: Sequence[OpFigures]) -> OpFigures:
 def _average(op: Op, host: _Sums, accelerator: _Sums, steps: int) -> Figures:
     # An op with both sides launched its own kernels, and they are not further runs of it.
     runs = (host.runs or accelerator.runs) // steps
+    measured_flops = (host.flops + accelerator.flops) // steps
     return Figures(
         definition_count=1,
         run_count=runs,
@@ -126,29 +135,32 @@ def _average(op: Op, host: _Sums, accelerator: _Sums, steps: int) -> Figures:
         residual_bytes=(host.residual_bytes + accelerator.residual_bytes) // steps,
         output_bytes=(host.output_bytes + accelerator.output_bytes) // steps,
         parameters=_parameters(op),
-        float_ops=(host.flops + accelerator.flops) // steps or op.flops * runs,
+        float_ops=measured_flops or op.flops * runs,
     )
 
 
 def _parameters(op: Op) -> int:
-    return math.prod(op.shape) if 0 < len(op.shape) <= _MAX_RANK and min(op.shape) >= 0 else 0
+    """The elements of a variable. A negative size in its shape stands for an unknown one."""
+    is_known = 0 < len(op.shape) <= _MAX_RANK and min(op.shape) >= 0
+    return math.prod(op.shape) if is_known else 0
 
 
-def _side(profile: Profile, accelerator: bool) -> list[tuple[str, Totals]]:
-    return [(core.device, core.totals) for core in profile.cores() if is_accelerator(core.device) == accelerator]
+def _cores(profile: Profile, *, accelerator: bool) -> list[Core]:
+    return [core for core in profile.cores() if is_accelerator(core.device) == accelerator]
 
 
 def _sums(profile: Profile, *, accelerator: bool) -> dict[int, _Sums]:
-    totals = merge_totals(totals for _, totals in _side(profile, accelerator))
-    columns = [map(int, totals[name].tolist()) for name in ("count", *_Sums._fields[1:])]
-    return dict(zip(totals.op_ids.tolist(), map(_Sums, *columns), strict=True))
+    totals = merge_totals(core.totals for core in _cores(profile, accelerator=accelerator))
+    columns = [map(int, totals[name].tolist()) for name in _COLUMNS_OF_SUMS]
+    rows = map(_Sums, *columns)
+    return dict(zip(totals.op_ids.tolist(), rows, strict=True))
 
 
 def _devices(profile: Profile, *, accelerator: bool) -> dict[int, list[str]]:
     """Where each op ran, in lower case as tfprof has it."""
     ids_by_device = defaultdict(list)
-    for device, totals in _side(profile, accelerator):
-        ids_by_device[device.lower()].append(totals.op_ids)
+    for core in _cores(profile, accelerator=accelerator):
+        ids_by_device[core.device.lower()].append(core.totals.op_ids)
     devices = defaultdict(list)
     for device, ids in ids_by_device.items():
         for op_id in np.unique(np.concatenate(ids)).tolist():
@@ -162,6 +174,7 @@ def _steps_ran(profile: Profile) -> dict[int, int]:
     op_ids = merge_totals(Totals(part.op_ids) for part in parts).op_ids
     steps = np.zeros(len(op_ids), np.int64)
     for part in parts:
-        rows = slice(None) if len(part) == len(op_ids) else np.searchsorted(op_ids, part.op_ids)
+        ran_every_op = len(part) == len(op_ids)
+        rows = slice(None) if ran_every_op else np.searchsorted(op_ids, part.op_ids)
         steps[rows] = np.maximum(steps[rows], part["steps"])
     return dict(zip(op_ids.tolist(), steps.tolist(), strict=True))

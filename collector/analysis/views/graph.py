@@ -12,7 +12,8 @@ def graph_tree(ops: Sequence[OpFigures], rules: Rules) -> Node:
     inputs = {one.name: [producer(edge) for edge in one.op.inputs] for one in ops}
     consumed = {name for names in inputs.values() for name in names}
     # Ops that only a cycle consumes are out of reach from the outputs, so every op gets a turn after those.
-    starts = [name for name in inputs if name not in consumed] + list(inputs)
+    outputs = [name for name in inputs if name not in consumed]
+    starts = outputs + list(inputs)
     unvisited = {one.name: one for one in ops}
 
     root = Node(ROOT_NAME)
@@ -23,8 +24,9 @@ def graph_tree(ops: Sequence[OpFigures], rules: Rules) -> Node:
         if one is None:
             continue
         if rules.counts(one):
-            parent.children.append(Node(name, [one], one.figures))
-            parent = parent.children[-1]
+            node = Node(name, [one], own=one.figures)
+            parent.children.append(node)
+            parent = node
         stack.extend([(source, parent) for source in reversed(inputs[name])])
 
     roll_up(root)

@@ -23,8 +23,10 @@ class Patterns:
         self._answers: dict[str, bool] = {}
 
     def match(self, text: str) -> bool:
-        if self.everything or not self._compiled:
-            return self.everything
+        if self.everything:
+            return True
+        if not self._compiled:
+            return False
         if text not in self._answers:
             data = text.encode()
             self._answers[text] = any(regex.fullmatch(data) for regex in self._compiled)
@@ -38,5 +40,7 @@ def _compile(option: str, regex: str) -> "re2._Regexp":
     try:
         return re2.compile(regex.encode(), settings)
     except re2.error as error:
-        cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error.args[0]
+        cause = error.args[0]
+        if isinstance(cause, bytes):
+            cause = cause.decode(errors="replace")
         raise InputError(f"{option}: {regex[:80]!r} is not a usable RE2 regex: {cause[:120]!r}") from None

@@ -12,7 +12,8 @@ def scope_tree(ops: Iterable[OpFigures], rules: Rules) -> Node:
     nodes: dict[str, Node] = {}
     for one in ops:
         node = _node_at(one.op.segments, root, nodes)
-        node.ops, node.own = [one], one.figures
+        node.ops = [one]
+        node.own = one.figures
 
     def stays(node: Node) -> bool:
         return bool(node.children) or any(map(rules.counts, node.ops))
@@ -26,7 +27,9 @@ def scope_tree(ops: Iterable[OpFigures], rules: Rules) -> Node:
 
 
 def _node_at(path: tuple[str, ...], root: Node, nodes: dict[str, Node]) -> Node:
-    node, name = root, None
+    """Makes the scopes on the way that are not in `nodes` yet, which has them by their full names."""
+    node = root
+    name = None
     for segment in path:
         name = segment if name is None else f"{name}/{segment}"
         if name not in nodes:

@@ -3,18 +3,17 @@
 Graphs are as deep as they are large, so nothing here recurses.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-from collector.analysis.views.figures import FIELDS, ZERO, Figures, OpFigures, add_up
+from collector.analysis.views.figures import ZERO, Figures, OpFigures, add_up
 from collector.analysis.views.patterns import Patterns
 from collector.model.tfprof.options import MEASURES, Options
 
 ROOT_NAME = "_TFProfRoot"
 
-_POSITION = {option: FIELDS.index(name) for option, name in MEASURES.items()}
-_RUN_COUNT = FIELDS.index("run_count")
+_TOP_LEVEL = 2  # of the root's children; the root is level 1
 
 
 @dataclass(eq=False, slots=True)
@@ -37,9 +36,17 @@ def bottom_up(root: Node) -> list[Node]:
 
 
 def roll_up(root: Node) -> None:
+    """Sets each node's total."""
     for node in bottom_up(root):
         parts = [child.total for child in node.children]
-        node.total = add_up(parts if parts and node.own is ZERO else [node.own, *parts])
+        if node.own is not ZERO or not parts:  # without a ZERO, an only child's total is used as it is
+            parts.append(node.own)
+        node.total = add_up(parts)
+
+
+class _Minimum(NamedTuple):
+    figure: str  # a field of `Figures`
+    least: int
 
 
 class Rules:
@@ -58,37 +65,42 @@ class Rules:
         self._hide = Patterns("hide_name_regexes", options.hide_name_regexes)
         self._grouped = grouped
 
-        minimums = {name: getattr(options, f"min_{name}") for name in MEASURES}
-        own = [] if grouped else [(_RUN_COUNT, options.min_occurrence)]
-        own += [] if grouped else [(_POSITION[name], minimums.pop(name)) for name in ("params", "float_ops")]
-        self._own_minimums = [(position, least) for position, least in own if least]
-        self._total_minimums = [(_POSITION[name], least) for name, least in minimums.items() if least]
-        filters = (options.trim_name_regexes, options.hide_name_regexes, self._own_minimums, self._total_minimums)
-        self.hides_any = any(filters) or not self._show.everything
+        self._own_minimums: list[_Minimum] = []
+        self._total_minimums: list[_Minimum] = []
+        for measure, figure in MEASURES.items():
+            least = getattr(options, f"min_{measure}")
+            if not least:
+                continue
+            if not grouped and measure in ("params", "float_ops"):
+                self._own_minimums.append(_Minimum(figure, least))
+            else:
+                self._total_minimums.append(_Minimum(figure, least))
+        if not grouped and options.min_occurrence:
+            self._own_minimums.append(_Minimum("run_count", options.min_occurrence))
+
+        hides_by_name = options.trim_name_regexes or options.hide_name_regexes or not self._show.everything
+        self.hides_any = bool(hides_by_name or self._own_minimums or self._total_minimums)
 
     def counts(self, op: OpFigures) -> bool:
         return self.account.everything or any(map(self.account.match, op.types))
 
     def shows(self, node: Node) -> bool:
         return (
-            all(node.total[position] >= least for position, least in self._total_minimums)
-            and all(node.own[position] >= least for position, least in self._own_minimums)
+            all(getattr(node.total, figure) >= least for figure, least in self._total_minimums)
+            and all(getattr(node.own, figure) >= least for figure, least in self._own_minimums)
             and self._show.match(node.name)
             and not self._hide.match(node.name)
         )
 
     def in_order(self, nodes: Sequence[Node]) -> list[Node]:
-        """Largest first; ties keep their order."""
+        """Largest first, or else by name. Ties keep their order."""
         order_by = self.options.order_by
-        key: Callable[[Node], Any]
-        if order_by in _POSITION:
-            position = _POSITION[order_by]
-            key = lambda node: -node.total[position]  # noqa: E731
-        elif order_by == "occurrence" and self._grouped:
-            key = lambda node: -len(node.ops)  # noqa: E731
-        else:
-            key = lambda node: node.name  # noqa: E731
-        return sorted(nodes, key=key)
+        if order_by in MEASURES:
+            figure = MEASURES[order_by]
+            return sorted(nodes, key=lambda node: -getattr(node.total, figure))
+        if order_by == "occurrence" and self._grouped:
+            return sorted(nodes, key=lambda node: -len(node.ops))
+        return sorted(nodes, key=lambda node: node.name)
 
 
 def keep_shown(root: Node, rules: Rules, *, trim_hides: bool, recount: bool) -> None:
@@ -98,8 +110,8 @@ def keep_shown(root: Node, rules: Rules, *, trim_hides: bool, recount: bool) -> 
     it; with `recount` the totals become those of the nodes that remain.
     """
     root.children = [] if rules.trim.match(root.name) else _starts(root, rules.start)
-    if rules.hides_any or _height(root) > rules.options.max_depth:
-        _hide(root, rules, trim_hides)
+    if rules.hides_any or _levels(root) > rules.options.max_depth:
+        _hide(root, rules, trim_hides=trim_hides)
     if recount:
         roll_up(root)
     for node in bottom_up(root):
@@ -107,15 +119,17 @@ def keep_shown(root: Node, rules: Rules, *, trim_hides: bool, recount: bool) -> 
             node.children = rules.in_order(node.children)
 
 
-def _hide(root: Node, rules: Rules, trim_hides: bool) -> None:
-    stack = [(node, root, 2) for node in reversed(root.children)]
+def _hide(root: Node, rules: Rules, *, trim_hides: bool) -> None:
+    """Rebuilds the tree from the top, hanging each shown node under its nearest shown ancestor."""
+    stack = [(node, root, _TOP_LEVEL) for node in reversed(root.children)]
     root.children = []
     while stack:
         node, parent, depth = stack.pop()
         trimmed = rules.trim.match(node.name)
         if depth > rules.options.max_depth or (trimmed and trim_hides):
             continue
-        below, node.children = node.children, []
+        below = node.children
+        node.children = []
         if rules.shows(node):
             parent.children.append(node)
             parent = node
@@ -123,11 +137,13 @@ def _hide(root: Node, rules: Rules, trim_hides: bool) -> None:
             stack.extend([(child, parent, depth + 1) for child in reversed(below)])
 
 
-def _height(root: Node) -> int:
-    level, height = [root], 0
+def _levels(root: Node) -> int:
+    count = 0
+    level = [root]
     while level:
-        level, height = [child for node in level for child in node.children], height + 1
-    return height
+        count += 1
+        level = [child for node in level for child in node.children]
+    return count
 
 
 def _starts(root: Node, start: Patterns) -> list[Node]:

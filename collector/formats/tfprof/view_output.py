@@ -26,7 +26,7 @@ def request_for(view: str, options: Options | None, selector: Selector | None, r
     options = Options() if options is None else options
     if not isinstance(options, Options):
         raise InputError(f"options: expected an Options, not a {type(options).__name__}; see Options.from_proto")
-    output = options.destination()[0]
+    output = options.destination().kind
     if output == "pprof" and view != "code":
         raise InputError("output: only the code view can be written as pprof")
     if output == "timeline" and view == "op":
@@ -38,9 +38,9 @@ def request_for(view: str, options: Options | None, selector: Selector | None, r
 def deliver(request: ViewRequest, answer: ViewResponse, root: Result, write_events: EventWriter) -> Result:
     """For the libraries' views: warns of the answer's notes, writes its output, and fills the empty message `root`."""
     for note in answer.coverage.notes:
-        warnings.warn(note, stacklevel=4)
+        warnings.warn(note, stacklevel=4)  # names the line of the user's call
     options = options_of(request)
-    if options.destination()[0] == "stdout":
+    if options.destination().kind == "stdout":
         print(*table_lines(answer, request.view, options), sep="\n")
     write_file(request, answer, write_events)
     return nest(answer, root)
@@ -58,7 +58,7 @@ def write_file(request: ViewRequest, answer: ViewResponse, write_events: EventWr
     elif kind == "pprof":
         out.write(pprof_of_code_view(nest(answer, MultiGraphNodeProto())))
     elif request.view == ViewRequest.VIEW_GRAPH:
-        if len(answer.nodes) == 1:
+        if len(answer.nodes) == 1:  # only the root
             raise InputError("output: the options leave no op to put on a timeline")
         write_events([op_id for node in answer.nodes for op_id in node.op_ids], out)
     elif request.view == ViewRequest.VIEW_CODE:
@@ -68,5 +68,6 @@ def write_file(request: ViewRequest, answer: ViewResponse, write_events: EventWr
     try:
         Path(os.path.expanduser(path)).write_bytes(out.getbuffer())
     except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be written: {getattr(error, 'strerror', error)}") from None
+        cause = getattr(error, "strerror", error)  # a null character in the path raises ValueError
+        raise InputError(f"{path}: cannot be written: {cause}") from None
     return path

@@ -30,8 +30,10 @@ def depths(view: ViewResponse) -> list[int]:
 
 def nest(view: ViewResponse, root: Result) -> Result:
     """Fills the empty message `root` with the view's tree, and returns it."""
-    if len(view.nodes) > MAX_NESTING and (depth := max(depths(view))) > MAX_NESTING:
-        raise LimitError(f"the view is {depth} levels deep, and a message holds {MAX_NESTING}; lower max_depth")
+    if len(view.nodes) > MAX_NESTING:
+        depth = max(depths(view))
+        if depth > MAX_NESTING:
+            raise LimitError(f"the view is {depth} levels deep, and a message holds {MAX_NESTING}; lower max_depth")
     field = "graph_node" if isinstance(root, GraphNodeProto) else "multi_graph_node"
     messages: list[Result] = []
     for node in view.nodes:
@@ -44,9 +46,13 @@ def nest(view: ViewResponse, root: Result) -> Result:
 def json_chunks(view: ViewResponse) -> Iterator[str]:
     """The nested message in proto JSON, with the proto's field names. Written by hand so that any depth works."""
     levels = depths(view)
-    for node, depth, following in zip(view.nodes, levels, [*levels[1:], 0], strict=True):
+    next_levels = [*levels[1:], 0]  # after the last node, all are closed down to the root
+    for node, level, next_level in zip(view.nodes, levels, next_levels, strict=True):
         fields = json_format.MessageToDict(message_of(node), preserving_proto_field_name=True)
-        if following > depth:
-            yield json.dumps({**fields, "children": []}).removesuffix("]}")
+        has_children = next_level > level
+        if has_children:
+            yield json.dumps({**fields, "children": []}).removesuffix("]}")  # left open
         else:
-            yield json.dumps(fields) + "]}" * (depth - following) + (",\n" if following else "\n")
+            closed_parents = "]}" * (level - next_level)
+            separator = ",\n" if next_level else "\n"
+            yield json.dumps(fields) + closed_parents + separator

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from google.protobuf import json_format
 
@@ -30,6 +31,13 @@ EVERYTHING = (".*",)
 
 _FILE_OUTPUTS = ("file", "timeline", "pprof")
 _INT64_MAX = 2**63 - 1
+
+
+class Destination(NamedTuple):
+    """What the option `output` asks for. The path is empty for the kinds `none` and `stdout`."""
+
+    kind: str
+    path: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,11 +74,10 @@ class Options:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if isinstance(field.default, tuple):
-                object.__setattr__(self, field.name, _texts(field.name, value) or field.default)
+                texts = _texts(field.name, value) or field.default
+                object.__setattr__(self, field.name, texts)  # as the class is frozen
             elif field.type is int:
-                lowest = -1 if field.name == "step" else 0
-                if not hasattr(value, "__index__") or not lowest <= value <= _INT64_MAX:
-                    raise InputError(f"{field.name}: {value!r} is not a whole number from {lowest} to 2^63 - 1")
+                _check_whole_number(field.name, value, lowest=-1 if field.name == "step" else 0)
         if self.order_by not in ORDERS:
             raise InputError(f"order_by: {self.order_by!r} is unknown; use one of {', '.join(ORDERS)}")
         for column in self.select:
@@ -78,16 +85,15 @@ class Options:
                 raise InputError("select: tensor_value needs a model checkpoint, which a collector never has")
             if column not in COLUMNS:
                 raise InputError(f"select: {column!r} is unknown; use any of {', '.join(COLUMNS)}")
-        self.destination()
+        self.destination()  # raises if `output` is not understood
 
-    def destination(self) -> tuple[str, str]:
-        """The kind of output, and its path, which is empty for `none` and `stdout`."""
+    def destination(self) -> Destination:
         kind, _, argument = str(self.output).partition(":")
         key, _, path = argument.partition("=")
         if kind in ("none", "stdout") and not argument:
-            return kind, ""
+            return Destination(kind, "")
         if kind in _FILE_OUTPUTS and key == "outfile" and path:
-            return kind, path
+            return Destination(kind, path)
         forms = ", ".join(f"{name}:outfile=PATH" for name in _FILE_OUTPUTS)
         raise InputError(f"output: {self.output!r} is not understood; use one of none, stdout, {forms}")
 
@@ -109,13 +115,16 @@ class Options:
             proto = json_format.ParseDict(given, OptionsProto())
         except (ValueError, RecursionError, json_format.ParseError) as error:
             raise InputError(f"not tfprof options as JSON: {str(error).splitlines()[0]}") from None
-        fields = OptionsProto.DESCRIPTOR.fields
-        keys = {key for key, value in given.items() if value is not None}
-        return cls._from_fields(proto, [field.name for field in fields if {field.name, field.json_name} & keys])
+        given_names = []
+        for field in OptionsProto.DESCRIPTOR.fields:
+            if given.get(field.name) is not None or given.get(field.json_name) is not None:
+                given_names.append(field.name)
+        return cls._from_fields(proto, given_names)
 
     @classmethod
     def _from_fields(cls, proto: OptionsProto, names: Iterable[str]) -> "Options":
-        values = {name: value for name in names if (value := getattr(proto, name)) != ""}
+        values = {name: getattr(proto, name) for name in names}
+        values = {name: value for name, value in values.items() if value != ""}
         if path := values.pop("dump_to_file", ""):
             values["output"] = f"file:outfile={path}"
         return cls(**values)
@@ -137,12 +146,19 @@ def step_selector(request: ViewRequest) -> Selector | None:
 
 
 def _each_once(pairs: Sequence[tuple[str, object]]) -> dict[str, object]:
-    """Proto JSON takes `min_micros` and `minMicros` alike."""
+    """A JSON object, unless it gives one option two values. Proto JSON takes `min_micros` and `minMicros` alike."""
     values: dict[str, object] = {}
     for key, value in pairs:
-        if values.setdefault(key.replace("_", "").lower(), value) != value:
+        first_value = values.setdefault(key.replace("_", "").lower(), value)
+        if first_value != value:
             raise ValueError(f"{key} is given twice, with different values")
     return dict(pairs)
+
+
+def _check_whole_number(name: str, value: Any, lowest: int) -> None:
+    is_integer = hasattr(value, "__index__")  # numpy's are, too
+    if not is_integer or not lowest <= value <= _INT64_MAX:
+        raise InputError(f"{name}: {value!r} is not a whole number from {lowest} to 2^63 - 1")
 
 
 def _texts(name: str, values: object) -> tuple[str, ...]:

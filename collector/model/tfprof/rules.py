@@ -14,12 +14,20 @@ def tfprof_ops(profile: Profile, ran: Iterable[int]) -> dict[int, Op]:
     for op_id in ran:
         op = profile.op(op_id)
         outside_graph = op.node and not op.in_graph
-        if outside_graph and (op.name in ("_SOURCE", "RecvTensor") or "MEMCPY" in op.name):
+        if outside_graph and _is_bookkeeping(op.name):
             continue
-        ops[op_id] = replace(op, type=op.name) if not op.type or (outside_graph and has_graph) else op
+        if not op.type or (outside_graph and has_graph):
+            op = replace(op, type=op.name)
+        ops[op_id] = op
     return ops
 
 
 def producer(edge: str) -> str:
     """The node that one of `Op.inputs` refers to."""
-    return edge.removeprefix("^").partition(":")[0]
+    node, _, _output = edge.removeprefix("^").partition(":")  # ^ marks a control edge
+    return node
+
+
+def _is_bookkeeping(name: str) -> bool:
+    """Whether this is one of the runtime's own events, which tfprof leaves out."""
+    return name in ("_SOURCE", "RecvTensor") or "MEMCPY" in name

@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from collector.analysis.reports.cycle_report import HumanReadableProfileBuilder, OpCost, format_profile, total_of
+from collector.analysis.reports.cycle_report import HumanReadableProfileBuilder, format_profile
+from collector.analysis.reports.op_cost import OpCost, total_of
 from collector.model.errors import InputError
 
 
