@@ -23,7 +23,7 @@ def print_rows(rows: Sequence[Row], columns: Sequence[Column], output: Format, k
         write_json(rows, sys.stdout)
     elif output is Format.csv:
         write_csv(rows, sys.stdout, keys)
-    elif rows:
+    elif rows and columns:
         print("\n".join(table_lines(rows, columns, terminal_width())))
 
 

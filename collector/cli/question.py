@@ -47,9 +47,10 @@ def command_of(name: str, query: Query[Any, Any]) -> typer.Typer:
 def print_answer(query: Query[Request, Response], request: Request, response: Response, output: Format) -> None:
     """The headline, the rows and the notes. What the answer covers is left to the caller."""
     rows = query.rows(response)
+    columns = query.columns_for(request, response)
     if output is Format.table:
-        print_sentences(query.headline(response), gap=bool(rows))
-    print_rows(rows, query.columns_for(request, response), output, keys_of(response))
+        print_sentences(query.headline(response), gap=bool(rows and columns))
+    print_rows(rows, columns, output, keys_of(response))
     total_rows = getattr(response, "total_rows", 0)
     if len(rows) < total_rows:
         note(f"{len(rows)} of {total_rows:,} rows; --limit 0 shows all")

@@ -7,11 +7,12 @@ from collector.client.transport.connection import Connection
 from collector.formats.tfprof.view_output import deliver, request_for
 from collector.formats.tfprof.view_result import Result
 from collector.model.tfprof.options import Options, step_selector
-from collector.proto.v1 import admin_pb2, diagnosis_pb2, query_pb2, reports_pb2
+from collector.proto.v1 import admin_pb2, diagnosis_pb2, findings_pb2, query_pb2, reports_pb2
 from collector.proto.v1.admin_pb2_grpc import AdminStub
 from collector.proto.v1.backup_pb2 import BackupRequest
 from collector.proto.v1.backup_pb2_grpc import BackupsStub
 from collector.proto.v1.diagnosis_pb2_grpc import DiagnosisStub
+from collector.proto.v1.findings_pb2_grpc import FindingsStub
 from collector.proto.v1.ingest_pb2 import RunSettings, StepRange
 from collector.proto.v1.query_pb2 import Coverage, Selector, TopRequest
 from collector.proto.v1.query_pb2_grpc import QueryStub
@@ -48,6 +49,10 @@ class QueryClient(Connection):
         """Each worker's steps with their vitals; all of those unless some are named."""
         request = StepsRequest(run=run, selector=selector, vital=vitals, last=last)
         return self._call(StepsStub(self._channel).GetSteps, request)
+
+    def diagnose(self, run: str, *, selector: Selector | None = None) -> findings_pb2.DiagnoseResponse:
+        request = findings_pb2.DiagnoseRequest(run=run, selector=selector)
+        return self._call(FindingsStub(self._channel).Diagnose, request)
 
     def stragglers(self, run: str, *, selector: Selector | None = None) -> diagnosis_pb2.StragglersResponse:
         request = diagnosis_pb2.StragglersRequest(run=run, selector=selector)

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
 
 # Modules are imported on demand, so that a command loads only its own. The order is that of --help.
 QUESTIONS = (
+    "diagnose",
     "steps",
     "top",
     "view",

@@ -1,0 +1,46 @@
+"""Runs every detector, and puts their findings in order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from collector.analysis.diagnosis.findings import Finding, FindingKind, NotJudged, Verdict
+from collector.analysis.diagnosis.job import Job
+from collector.model.profile import Profile
+from collector.model.text import natural_order
+
+Detector = Callable[[Job, Sequence[Finding]], Verdict]
+"""It gets the findings of the detectors before it, so that it need not report their faults again."""
+
+DETECTORS: tuple[Detector, ...] = ()
+
+_STOPS_THE_RUN = (FindingKind.HANG, FindingKind.DIED)
+
+
+def diagnose(job: Job) -> Verdict:
+    findings: list[Finding] = []
+    not_judged: list[NotJudged] = []
+    for detector in DETECTORS:
+        verdict = detector(job, tuple(findings))
+        findings += verdict.findings
+        not_judged += verdict.not_judged
+
+    located = [_with_places(finding, job.profile) for finding in findings]
+    return Verdict(sorted(located, key=_order), not_judged)
+
+
+def _with_places(finding: Finding, profile: Profile) -> Finding:
+    workers = sorted(finding.workers, key=natural_order)
+    infos = [profile.workers[name].info for name in workers if name in profile.workers]
+    hosts = dict.fromkeys(info.host for info in infos if info.host)
+    devices = dict.fromkeys(device for info in infos for device in info.devices)
+    return replace(finding, workers=tuple(workers), hosts=tuple(hosts), devices=tuple(devices))
+
+
+def _order(finding: Finding) -> tuple[bool, bool, bool, float]:
+    """Hangs and deaths, then open faults by falling share, then bottlenecks, then what has ended."""
+    return (
+        not finding.is_open,
+        finding.kind not in _STOPS_THE_RUN,
+        finding.kind is FindingKind.BOTTLENECK,
+        -finding.share,
+    )

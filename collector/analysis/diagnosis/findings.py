@@ -1,0 +1,104 @@
+"""A finding: one thing that is wrong, with its evidence and its cost. See `Finding` in findings.proto."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from enum import Enum
+
+from collector.proto.v1 import findings_pb2 as pb
+
+
+class FindingKind(Enum):
+    HANG = "hang"
+    DIED = "died"
+    STRAGGLER = "straggler"
+    STAGE = "stage"
+    IMBALANCE = "imbalance"
+    REGRESSION = "regression"
+    DRIFT = "drift"
+    STALL = "stall"
+    LEAK = "leak"
+    BOTTLENECK = "bottleneck"
+
+
+class Cause(Enum):
+    OP = "op"
+    PYTHON = "python"
+    INPUT = "input"
+    GC = "gc"
+    CHECKPOINT = "checkpoint"
+    EVALUATION = "evaluation"
+    COMPILE = "compile"
+    CONTENTION = "contention"
+    THROTTLED = "throttled"
+    LINK = "link"
+    LAUNCH = "launch"
+    SYNC = "sync"
+    STOPPED = "stopped"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    vital: str = ""
+    value: float = 0.0
+    usual: float = 0.0
+    excess_ns: int = 0
+    op_excess_ns: int = 0
+    peers: tuple[str, ...] = ()
+    steps: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """A detector leaves `hosts` and `devices` empty. They are filled in from `workers`."""
+
+    kind: FindingKind
+    cause: Cause
+    sentence: str
+    advice: str
+    share: float = 0.0
+    workers: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    since_step: int | None = None
+    until_step: int | None = None
+    op: str = ""
+    line: str = ""
+    evidence: Evidence = field(default_factory=Evidence)
+
+    @property
+    def is_open(self) -> bool:
+        return self.until_step is None
+
+    def message(self) -> pb.Finding:
+        return pb.Finding(
+            kind=self.kind.value,
+            cause=self.cause.value,
+            workers=self.workers,
+            hosts=self.hosts,
+            devices=self.devices,
+            since_step=self.since_step,
+            until_step=self.until_step,
+            share=round(self.share, 4),
+            op=self.op,
+            line=self.line,
+            sentence=self.sentence,
+            advice=self.advice,
+            evidence=pb.Evidence(**asdict(self.evidence)),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class NotJudged:
+    """`reason` completes the sentence "This could not be judged: ...", and starts in lower case."""
+
+    kind: FindingKind
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What one detector says, or all of them."""
+
+    findings: Sequence[Finding] = ()
+    not_judged: Sequence[NotJudged] = ()

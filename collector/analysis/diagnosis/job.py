@@ -1,0 +1,26 @@
+"""What a detector is given."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from collector.model.profile import Profile, WorkerEvents
+from collector.model.run_settings import RunSettings
+
+
+@dataclass(frozen=True)
+class Job:
+    """The selected steps of all workers of a run."""
+
+    profile: Profile
+    """It has the steps, the op history and the stack samples. Ask `events_of` for events."""
+    now_ns: int | None = None
+    """The daemon's clock. None for files, whose times of arrival mean nothing."""
+    settings: RunSettings | None = None
+    load_events: Callable[[Collection[str]], tuple[WorkerEvents, ...]] | None = None
+    """Without it, the events are those of the profile."""
+
+    def events_of(self, workers: Collection[str]) -> tuple[WorkerEvents, ...]:
+        """The retained events of a few workers. A daemon reads them from disk."""
+        if self.load_events:
+            return self.load_events(workers)
+        return tuple(events for events in self.profile.events if events.worker in workers)
