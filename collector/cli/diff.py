@@ -17,7 +17,6 @@ from collector.model.errors import InputError
 from collector.present.figures import covered_steps
 from collector.proto.v1.diagnosis_pb2 import DiffRequest, DiffResponse, DiffSide
 from collector.queries.diff import DIFF
-from collector.queries.runner import InMemory, run_query
 
 GATE_FAILED = 3  # 1 and 2 mean that nothing was judged
 
@@ -103,6 +102,8 @@ def _check_two_sides(given: Mapping[str, Sequence[object] | None]) -> None:
 
 
 def _diff_files(paths: Sequence[Path], file_type: str | None, request: DiffRequest) -> DiffResponse:
+    from collector.queries.runner import InMemory, run_query
+
     profiles = [read_files([path], file_type) for path in paths]
     request.before.run, request.after.run = "before", "after"
     return run_query(InMemory({"before": profiles[_BEFORE], "after": profiles[_AFTER]}), DIFF, request)

@@ -22,6 +22,7 @@ from collector.model.tfprof.options import COLUMNS, MEASURES, ORDERS, Options, s
 from collector.present.table import shorten_to_cells
 from collector.proto.v1.reports_pb2 import ExportTimelineRequest
 from collector.proto.v1.views_pb2 import ViewRequest, ViewResponse
+from collector.queries.exports import EXPORTS
 from collector.queries.view import VIEW
 
 app = typer.Typer()
@@ -115,8 +116,6 @@ def _read_options(path: Path | None) -> Options:
 
 
 def _write_events(source: Source, request: ViewRequest, op_ids: Collection[int], out: BinaryIO) -> None:
-    from collector.queries.exports import EXPORTS
-
     selector = step_selector(request) or request.selector
     source.export(EXPORTS["timeline"], source.request(ExportTimelineRequest, selector=selector, op_ids=op_ids), out)
 

@@ -1,7 +1,9 @@
 """How do two selections differ, per step?"""
 
-from collector.analysis.diff import compare, side_of
-from collector.model.profile import Profile
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from collector.model.tiers import Tier
 from collector.model.units import duration, percent_change
 from collector.present.figures import signed_duration
@@ -9,7 +11,11 @@ from collector.present.rows import Row
 from collector.present.table import Column
 from collector.proto.v1.diagnosis_pb2 import DiffRequest, DiffResponse
 from collector.queries.query import Query, Selection
-from collector.queries.runner import Context
+
+# What needs numpy is imported where it is used, so that a command that only asks a daemon starts sooner.
+if TYPE_CHECKING:
+    from collector.model.profile import Profile
+    from collector.queries.runner import Context
 
 # Only what lies inside a side's range counts, or a window of old steps could count on both sides.
 _NEEDS = Tier.CORES | Tier.STEPS | Tier.INSIDE
@@ -20,6 +26,8 @@ def _before(request: DiffRequest) -> Selection:
 
 
 def _answer(before: Profile, request: DiffRequest, context: Context) -> DiffResponse:
+    from collector.analysis.diff import compare, side_of
+
     before_side = side_of(before, request.before.selector, request.by)
     after = context.load(Selection(request.after.run, request.after.selector), _NEEDS)
     after_side = side_of(after, request.after.selector, request.by)

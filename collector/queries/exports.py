@@ -1,22 +1,21 @@
 """Files in other tools' formats. The RPCs, `opcollector export` and the downloads page all write these."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, BinaryIO, Generic
+from typing import TYPE_CHECKING, Any, BinaryIO, Generic
 
-from collector.analysis.views.op_stacks import stack_samples
-from collector.formats.chrome.timeline import write_timeline
-from collector.formats.pprof import pprof_of_samples
-from collector.formats.tfprof.snapshot import write_snapshot
-from collector.model.profile import Profile
-from collector.model.selection import coverage_of_steps
 from collector.model.tiers import Tier
-from collector.model.xprof import op_metrics
 from collector.proto.v1.query_pb2 import Coverage, ExportProfileRequest, GetOpMetricsRequest, GetOpMetricsResponse
 from collector.proto.v1.reports_pb2 import ExportPprofRequest, ExportTimelineRequest
 from collector.queries.query import Query, Request
-from collector.queries.runner import Context
+
+# What needs numpy is imported where it is used, so that a command that only asks a daemon starts sooner.
+if TYPE_CHECKING:
+    from collector.model.profile import Profile
+    from collector.queries.runner import Context
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,8 @@ class Export(Generic[Request]):
 
 
 def _combine(profile: Profile, request: GetOpMetricsRequest, context: Context) -> GetOpMetricsResponse:
+    from collector.model.xprof import op_metrics
+
     db, warnings = op_metrics.export(profile)
     return GetOpMetricsResponse(db=db, coverage=profile.noting(*warnings).coverage())
 
@@ -45,17 +46,25 @@ def _write_op_metrics(out: BinaryIO, profile: Profile, request: GetOpMetricsRequ
 
 
 def _write_profile(out: BinaryIO, profile: Profile, request: ExportProfileRequest, context: Context) -> Coverage:
+    from collector.formats.tfprof.snapshot import write_snapshot
+    from collector.model.selection import coverage_of_steps
+
     steps = write_snapshot(profile, out, budget_bytes=context.snapshot_bytes)
     return coverage_of_steps(profile, steps)
 
 
 def _write_pprof(out: BinaryIO, profile: Profile, request: ExportPprofRequest, context: Context) -> Coverage:
+    from collector.analysis.views.op_stacks import stack_samples
+    from collector.formats.pprof import pprof_of_samples
+
     samples, notes = stack_samples(profile)
     out.write(pprof_of_samples(samples))
     return profile.noting(*notes).coverage()
 
 
 def _write_timeline(out: BinaryIO, profile: Profile, request: ExportTimelineRequest, context: Context) -> Coverage:
+    from collector.formats.chrome.timeline import write_timeline
+
     return write_timeline(profile, out, op_ids=request.op_ids or None)
 
 

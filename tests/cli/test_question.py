@@ -1,5 +1,8 @@
 """The flags of a command that is made from a question's definition."""
 
+import subprocess
+import sys
+
 import pytest
 from typer.testing import CliRunner
 
@@ -49,3 +52,9 @@ def test_a_text_field_may_be_left_out(request_for):
     flags = [Flag("accelerator", "")]
     assert request_for(GetReportRequest, flags).accelerator == ""
     assert request_for(GetReportRequest, flags, "--accelerator", "h100").accelerator == "h100"
+
+
+@pytest.mark.parametrize("module", ["runs", "views", "diff", "export"])
+def test_these_commands_start_without_numpy(module):
+    code = f"import sys, collector.cli.{module}, collector.cli.remote; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

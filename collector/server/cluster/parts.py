@@ -16,7 +16,7 @@ from collector.model.profile import Profile, StepCounts, Worker, merge_profiles
 from collector.model.ranges import Ranges
 from collector.model.selection import matching, step_range
 from collector.model.tiers import Tier
-from collector.model.totals import merge_totals
+from collector.model.totals import Totals, merge_totals
 from collector.proto.v1.peer_pb2 import PeerLoad
 from collector.proto.v1.query_pb2 import RunSummary
 
@@ -67,7 +67,8 @@ def needed(profiles: Sequence[Profile], load: PeerLoad) -> Profile:
         profile = profile.noting("history and events lack some steps, as they do after a collector has lost its disk")
     chosen = matching(profile.workers, selector.workers, "worker", must_match=False)
     workers = {name: own if name in chosen else Worker(own.counts) for name, own in profile.workers.items()}
-    (first, last), rows = step_range(selector), profile.steps
+    first, last = step_range(selector)
+    rows = profile.steps
     keys = np.array([worker_key(name) for name in chosen], np.uint64)
     rows = rows[np.isin(rows["worker"], keys) & (rows["last_step"] >= first) & (rows["step"] <= last)]
     windows = profile.op_history if len(chosen) == len(workers) else ()
@@ -80,15 +81,14 @@ def needed(profiles: Sequence[Profile], load: PeerLoad) -> Profile:
 
 def _summed(workers: Mapping[str, Worker]) -> dict[str, Worker]:
     """Each device's totals go to the first worker that has such a device."""
-    having: dict[str, list[str]] = defaultdict(list)
+    owners: dict[str, list[str]] = defaultdict(list)
     for name, worker in workers.items():
         for device in worker.totals:
-            having[device].append(name)
-    sums = {device: merge_totals(workers[name].totals[device] for name in names) for device, names in having.items()}
-    return {
-        name: replace(worker, totals={device: sums[device] for device in worker.totals if having[device][0] == name})
-        for name, worker in workers.items()
-    }
+            owners[device].append(name)
+    sums: dict[str, dict[str, Totals]] = {name: {} for name in workers}
+    for device, names in owners.items():
+        sums[names[0]][device] = merge_totals(workers[name].totals[device] for name in names)
+    return {name: replace(worker, totals=sums[name]) for name, worker in workers.items()}
 
 
 def summary_of(run: str, profiles: Sequence[Profile]) -> Summary:
@@ -103,10 +103,12 @@ def merge_summaries(summaries: Sequence[Summary]) -> RunSummary:
     numbers = Ranges()
     for summary in summaries:
         numbers |= summary.step_numbers
-    whole = RunSummary.FromString(max(summaries, key=lambda summary: summary.last_failure_ns).message)
+    failed_last = max(summaries, key=lambda summary: summary.last_failure_ns)
+    whole = RunSummary.FromString(failed_last.message)  # for its name and its last failure
     for name in _ADDED:
         setattr(whole, name, min(sum(getattr(message, name) for message in messages), 2**64 - 1))
-    whole.steps, whole.ops = numbers.size, len(np.unique(np.concatenate([summary.op_ids for summary in summaries])))
+    whole.steps = numbers.size
+    whole.ops = len(np.unique(np.concatenate([summary.op_ids for summary in summaries])))
     whole.last_seen_ns = max(message.last_seen_ns for message in messages)
     return whole
 
@@ -117,12 +119,12 @@ def version_of(states: Iterable[RunState]) -> int:
 
 def activity_of(states: Sequence[RunState]) -> Activity:
     return Activity(
-        version_of(states),
-        max((state.changed_ns for state in states), default=0),
-        sum(state.streams for state in states),
-        {name: replace(worker.counts) for state in states for name, worker in state.workers.items()},
-        [name for state in states for name in state.counters.worker_ns],
-        all(state.counters.resting for state in states),
+        version=version_of(states),
+        changed_ns=max((state.changed_ns for state in states), default=0),
+        streams=sum(state.streams for state in states),
+        counts={name: replace(worker.counts) for state in states for name, worker in state.workers.items()},
+        with_series=[name for state in states for name in state.counters.worker_ns],
+        resting=all(state.counters.resting for state in states),
     )
 
 

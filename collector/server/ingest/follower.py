@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -34,6 +34,12 @@ class Checkpoints(Protocol):
         """Returns the position up to which the journal is of no further use."""
 
 
+class _Unarchived(NamedTuple):
+    changes: Changes
+    position: int
+    worker_counts: dict[str, int]  # by run
+
+
 class Follower:
     """`forget` removes what else is stored of a deleted run; it is called on `thread`, which alone uses the archive."""
 
@@ -46,16 +52,22 @@ class Follower:
         thread: ThreadPoolExecutor,
         forget: Callable[[str], None],
     ) -> None:
-        self.journal, self.archive, self.thread = journal, archive, thread
-        self._checkpoints, self._forget = checkpoints, forget
-        self.fold, self.position = Fold(start.state), start.position
+        self.journal = journal
+        self.archive = archive
+        self.thread = thread
+        self.fold = Fold(start.state)
+        self.position = start.position
         self.lag_ns = 0  # how long the last record waited for the fold
         self.checkpoint_due = asyncio.Event()
-        self._checkpointed, self._checkpointing = start.position, asyncio.Lock()
+        self._checkpoints = checkpoints
+        self._forget = forget
+        self._checkpointed = start.position
+        self._checkpointing = asyncio.Lock()
+        self._uncheckpointed_bytes = 0
         self._archived_before = archive.position
-        self._unarchived: deque[tuple[Changes, int, dict[str, int]]] = deque()
-        self._unarchived_bytes = self._uncheckpointed_bytes = 0
-        self._waiters: dict[int, asyncio.Event] = {}
+        self._unarchived: deque[_Unarchived] = deque()
+        self._unarchived_bytes = 0
+        self._waiters: dict[int, asyncio.Event] = {}  # by the position that they wait for
 
     async def follow(self) -> None:
         """Runs until cancelled. Handlers only append, so a cancelled call cannot leave a record unfolded."""
@@ -70,7 +82,8 @@ class Follower:
             self.position = entry.position
             if self.position <= self._archived_before:
                 self.fold.take_changes()  # a replay of what the archive has already
-            for position in [position for position in self._waiters if position <= self.position]:
+            reached = [position for position in self._waiters if position <= self.position]
+            for position in reached:
                 self._waiters.pop(position).set()
             if self._uncheckpointed_bytes > _CHECKPOINT_EVERY_BYTES:
                 self.checkpoint_due.set()
@@ -84,14 +97,15 @@ class Follower:
 
     async def passed(self, position: int) -> None:
         if position > self.position:
-            await (self._waiters.get(position) or self._waiters.setdefault(position, asyncio.Event())).wait()
+            reached = self._waiters.setdefault(position, asyncio.Event())
+            await reached.wait()
 
     def archive_changes(self) -> Future[None]:
         """Hands all that was folded to the archive. After a StorageError the next call tries it again."""
         changes = self.fold.take_changes()
         if changes.recent or changes.deleted:
             workers = {run: len(self.fold.runs[run].workers) for run in changes.recent}
-            self._unarchived.append((changes, self.position, workers))
+            self._unarchived.append(_Unarchived(changes, self.position, workers))
         self._unarchived_bytes = 0
         return self.thread.submit(self._write_archive, self.position)
 
@@ -100,7 +114,8 @@ class Follower:
             self.checkpoint_due.clear()
             if self.position == self._checkpointed:
                 return
-            position, self._uncheckpointed_bytes = self.position, 0
+            position = self.position
+            self._uncheckpointed_bytes = 0
             archived = self.archive_changes()
             packed = Packed(Checkpoint(position, self.fold.settled()))
             await asyncio.wrap_future(archived)  # first, since a restart replays only what follows the checkpoint
@@ -150,11 +165,12 @@ class Follower:
         return with_present_kinds(profile, outdated, retained)
 
     def _write_archive(self, through: int) -> None:
-        while self._unarchived and self._unarchived[0][1] <= through:
-            for run in self._unarchived[0][0].deleted:
+        while self._unarchived and self._unarchived[0].position <= through:
+            oldest = self._unarchived[0]
+            for run in oldest.changes.deleted:
                 self._forget(run)
-            self.archive.write(*self._unarchived[0])
-            self._unarchived.popleft()
+            self.archive.write(oldest.changes, oldest.position, oldest.worker_counts)
+            self._unarchived.popleft()  # only now, so that a failed write is tried again
 
 
 def _notes_on(write_error: BaseException | None) -> list[str]:

@@ -1,5 +1,6 @@
 """Sorting, filtering and paging. They happen here, so that the browser gets a short table however long the data is."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -44,10 +45,18 @@ def arrange(rows: Iterable[Any], address: Address, sorts: Sequence[str], *, text
 
     kept = list(filter(matches, everything)) if words else everything
     kept = _sorted(kept, sort) if sort else kept
-    pages = max(1, -(-len(kept) // size))
+    pages = max(1, math.ceil(len(kept) / size))
     page = min(max(int(address.get("page") or 1), 1), pages)
     start = (page - 1) * size
-    return Table(kept[start : start + size], sort, page, pages, start + 1, len(kept), len(everything))
+    return Table(
+        rows=kept[start : start + size],
+        sort=sort,
+        page=page,
+        pages=pages,
+        first=start + 1,
+        matching=len(kept),
+        total=len(everything),
+    )
 
 
 def _sorted(rows: Sequence[Any], sort: str) -> list[Any]:

@@ -26,7 +26,8 @@ async def scores_of(engine: Engine, address: Address) -> StragglersResponse:
     """Workers that are too few to be peers of each other, as on one worker's page, are held against all."""
     request = StragglersRequest(run=address.run, selector=address.selector())
     scores = await engine.ask(STRAGGLERS, request)
-    if request.selector.workers and len(chosen := {row.worker for row in scores.workers}) < MIN_WORKERS:
+    chosen = {row.worker for row in scores.workers}
+    if request.selector.workers and len(chosen) < MIN_WORKERS:
         request.selector.ClearField("workers")
         among_all = await engine.ask(STRAGGLERS, request)
         rows = [row for row in among_all.workers if row.worker in chosen]
