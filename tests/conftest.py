@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.daemons import ROOT, TRACES, Daemon, run_cli
+from tests.released import unpack_released
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -52,13 +53,23 @@ def outside():
     return find
 
 
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """A folder with the code of the last release. Give it as `cwd` to a daemon, a command or a script."""
+    folder = tmp_path_factory.mktemp("released")
+    if not unpack_released(folder):
+        pytest.skip("this checkout has no git history that reaches the last release")
+    return folder
+
+
 @pytest.fixture
 def start_daemon(tmp_path):
     """Starts a daemon with flags of its own. It is killed after the test."""
     with ExitStack() as stack:
 
-        def start(*flags, data_dir=None, env=None):
-            return stack.enter_context(Daemon(data_dir or tmp_path / f"data-{uuid.uuid4().hex[:8]}", *flags, env=env))
+        def start(*flags, data_dir=None, env=None, cwd=None):
+            data_dir = data_dir or tmp_path / f"data-{uuid.uuid4().hex[:8]}"
+            return stack.enter_context(Daemon(data_dir, *flags, env=env, cwd=cwd))
 
         yield start
 

@@ -43,7 +43,8 @@ def run_cli(*args, env=None, check=True, cwd=None):
 class Daemon:
     """`opcollector serve` on free ports. `start` after `stop` or `kill` brings it back on the same ones."""
 
-    def __init__(self, data_dir, *flags, env=None):
+    def __init__(self, data_dir, *flags, env=None, cwd=None):
+        self.cwd = cwd  # Python imports `collector` from there first
         self.data_dir, self.flags, self.env = Path(data_dir), [str(flag) for flag in flags], env
         self.address, self.http = "127.0.0.1:0", "http://127.0.0.1:0"
         self.process = self._log = None
@@ -59,7 +60,7 @@ class Daemon:
         places = ["--data-dir", self.data_dir, "--listen", self.address, "--http-listen", self.http.split("//")[1]]
         self._log = tempfile.NamedTemporaryFile(suffix=".log", mode="a")  # noqa: SIM115 - goes with this object
         command = [*COMMAND, "serve", *map(str, places), *self.flags]
-        self.process = subprocess.Popen(command, stderr=self._log, env=environment(self.env))
+        self.process = subprocess.Popen(command, stderr=self._log, env=environment(self.env), cwd=self.cwd)
 
     def start(self):
         self.spawn()
