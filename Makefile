@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Test processes. Many tests wait for a daemon, so one more than the cores keeps those busy. JOBS=0 runs tests in turn.
 JOBS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count() + 1, 8))")
 # All tests of a file go to one process, where they share the file's daemons and jobs.
-PYTEST = $(BIN)/pytest -q --numprocesses $(JOBS) --dist loadfile
+PYTEST = $(BIN)/pytest -q --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 OLDEST_PYTHON := 3.10
 NEWEST_PYTHON := 3.15
 CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix

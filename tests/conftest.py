@@ -16,6 +16,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# These take the longest. If one of them started last, it would run on while all other test processes were done.
+STARTED_FIRST = (
+    "tests/server/test_faults.py",
+    "tests/server/background/",
+    "tests/server/cluster/test_faults.py",
+    "tests/server/web/test_browser.py",
+    "tests/adapters/",
+)
+
 
 def pytest_configure():
     """Prepares what the tests' child processes inherit."""
@@ -27,6 +36,10 @@ def pytest_configure():
     # A shell's background jobs ignore SIGINT, and so would their children, which some tests interrupt.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(STARTED_FIRST))
 
 
 def _absent(reason):

@@ -53,6 +53,10 @@ class Prometheus:
         results = [(result["metric"], float(result["value"][1])) for result in data["result"]] if data else []
         return [(labels, value) for labels, value in results if math.isfinite(value)]
 
+    def results(self, expression):
+        """Waits for some. After a scrape that took too long, there are none until the next one succeeds."""
+        return wait_until(lambda: self.query(expression), what=expression)
+
 
 @pytest.fixture(scope="module")
 def scraped(tmp_path_factory):
@@ -82,14 +86,14 @@ def prometheus(scraped, outside, tmp_path_factory):
                     send(scraped, steps(range(first, first + 12), worker=worker, step_ns=2 * 10**6), "train")
                 scraped.cli("snapshot", "take", "train")
                 counted = f'opcollector_step_duration_seconds_count{{run="train"}} == {3 * (first + 12)}'
-                wait_until(lambda counted=counted: server.query(counted), what="a scrape")
+                server.results(counted)
             yield server
         finally:
             process.kill()
 
 
 def test_prometheus_scrapes_the_daemon_and_answers_a_query(prometheus):
-    ((labels, seconds),) = prometheus.query('opcollector_op_self_seconds_total{run="finished"}')
+    ((labels, seconds),) = prometheus.results('opcollector_op_self_seconds_total{run="finished"}')
     assert (labels["job"], labels["op_type"], seconds) == ("opcollector", AWKWARD, 10)
 
 
@@ -116,20 +120,19 @@ def test_alerts_read_series_that_exist(prometheus):
     }
     assert len(selectors) >= len(RULES)
     for selector in selectors:
-        wait_until(lambda selector=selector: prometheus.query(selector), what=selector)
+        assert prometheus.results(selector)
 
 
 def test_refused_data_raises_its_alert(prometheus, scraped):
     with pytest.raises(AssertionError):
         send(scraped, steps([0]), "not a run name")
-    ((labels, _),) = wait_until(lambda: prometheus.query('ALERTS{alertstate="firing"}'))
+    ((labels, _),) = prometheus.results('ALERTS{alertstate="firing"}')
     assert (labels["alertname"], labels["reason"]) == ("OpcollectorRefusingData", "invalid")
 
 
 @pytest.mark.parametrize("name", QUERIES)
 def test_dashboard_query_gives_figures_with_the_labels_of_its_legend(prometheus, name):
-    results = wait_until(lambda: prometheus.query(QUERIES[name]["expr"]), timeout=60, what=name)
-    for labels, _ in results:
+    for labels, _ in prometheus.results(QUERIES[name]["expr"]):
         assert set(re.findall(r"\{\{(\w+)\}\}", QUERIES[name].get("legendFormat", ""))) <= set(labels)
 
 
@@ -143,7 +146,7 @@ def test_dashboard_query_gives_figures_with_the_labels_of_its_legend(prometheus,
     ],
 )
 def test_dashboard_shows_what_was_sent(prometheus, name, expected):
-    assert sorted(value for _, value in prometheus.query(QUERIES[name]["expr"])) == pytest.approx(expected)
+    assert sorted(value for _, value in prometheus.results(QUERIES[name]["expr"])) == pytest.approx(expected)
 
 
 def test_dashboard_offers_each_run(prometheus):

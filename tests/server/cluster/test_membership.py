@@ -29,6 +29,16 @@ def send_steps(collector, numbers, run="r"):
     assert not any(ack.refusal for ack in recordings.stream(collector, batches))
 
 
+def append_to_partition(cluster, partition, record):
+    """Straight into NATS, past all collectors."""
+
+    async def append():
+        async with connect(cluster.urls) as client, open_nats_journal(client, partition) as journal:
+            await journal.append([record.SerializeToString()])
+
+    asyncio.run(append())
+
+
 def counts(collector):
     with queries(collector) as client:
         return [row.count for row in whole(lambda: client.top("r")).rows]
@@ -100,27 +110,29 @@ def test_collectors_that_disagree_about_n_count_nothing_twice_and_harm_nothing(s
 
 
 def test_a_run_expires_only_when_all_of_it_is_idle(start_cluster):
-    first, second = start_cluster("--retention-days", 15 / 86400).start(2)
-    send_steps(first, [0], "busy")
-    send_steps(first, [0], "idle")
+    cluster = start_cluster("--retention-days", 1 / 86400)
+    first, second = cluster.start(2)
+    # One worker's data is dated ahead, so that it stays busy however slow this machine is.
+    tomorrow_ns = time.time_ns() + 86400 * 10**9
+    fresh = Record(arrival_ns=tomorrow_ns, batch=recordings.batch(recordings.steps([0], worker="awake"), "busy"))
+    append_to_partition(cluster, partition_of("busy", "awake", 6), fresh)
     with queries(second) as client:
 
-        def only_busy_is_left():
-            recordings.send(first, recordings.steps([1], worker="rank-0"), "busy")
-            return [(run.name, run.workers) for run in client.list_runs().runs] == [("busy", WORKERS)]
+        def workers_by_run():
+            return {run.name: run.workers for run in client.list_runs().runs}
 
-        wait_until(only_busy_is_left)
+        wait_until(lambda: workers_by_run() == {"busy": 1})
+        send_steps(first, [0], "busy")
+        for _ in range(2):  # after the second expiry, the other workers of "busy" are long overdue
+            send_steps(first, [0], "idle")
+            wait_until(lambda: workers_by_run() == {"busy": WORKERS + 1})
 
 
 def test_a_deletion_that_reached_some_partitions_only_can_be_repeated(start_cluster):
-    async def delete_in_first_partition():
-        async with connect(cluster.urls) as client, open_nats_journal(client, 0) as journal:
-            await journal.append([Record(deletion=Deletion(run="r")).SerializeToString()])
-
     cluster = start_cluster("--snapshot-interval", 0)
     (collector,) = cluster.start(1)
     send_steps(collector, [0])
-    asyncio.run(delete_in_first_partition())
+    append_to_partition(cluster, 0, Record(deletion=Deletion(run="r")))
     with queries(collector) as client:
         assert 0 < client.list_runs().runs[0].workers < WORKERS
         client.delete_run("r")
@@ -139,14 +151,10 @@ def test_what_is_sent_again_right_after_a_deletion_elsewhere_is_kept(start_clust
 
 
 def test_a_run_that_came_back_in_one_partition_only_expires(start_cluster):
-    async def write_to_one_partition():
-        record = Record(arrival_ns=time.time_ns(), batch=recordings.batch(recordings.steps([0])))
-        async with connect(cluster.urls) as client, open_nats_journal(client, away_from_home) as journal:
-            await journal.append([record.SerializeToString()])
-
     cluster, away_from_home = start_cluster("--retention-days", 2 / 86400), (partition_of("r", "", 6) + 1) % 5 + 1
     assert away_from_home != partition_of("r", "", 6)
     (collector,) = cluster.start(1)
-    asyncio.run(write_to_one_partition())
+    record = Record(arrival_ns=time.time_ns(), batch=recordings.batch(recordings.steps([0])))
+    append_to_partition(cluster, away_from_home, record)
     wait_until(lambda: collector.events("expired a run"))
     assert collector.json("runs") == []
