@@ -25,7 +25,7 @@ from collector.server.cluster.shard import Shard
 from collector.server.cluster.snapshots import ClusterSnapshotter
 from collector.server.engine import Engine
 from collector.server.settings import Settings
-from collector.store.directory import DataDirectory
+from collector.store.directory import FORMAT_VERSION, DataDirectory
 from collector.store.errors import StorageError
 from collector.store.jetstream.connection import all_of, connect, with_retries
 from collector.store.jetstream.journal import NatsJournal, open_nats_journal
@@ -140,6 +140,7 @@ async def _claim(roster: Roster, peers: Peers, holder: Holder, share: range) -> 
             taken_from[earlier_holder] = taken
 
     def claim(table: Table) -> None:
+        table.format = FORMAT_VERSION  # an older collector then stops, and does not drop what it cannot read
         for number in share:
             table.assignments[number].holder = holder
 

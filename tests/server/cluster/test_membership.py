@@ -10,8 +10,10 @@ from collector.client.transport.connection import CollectorError
 from collector.proto.v1.journal_pb2 import Deletion, Record
 from collector.proto.v1.query_pb2 import Selector
 from collector.server.cluster.partition import partition_of
+from collector.store.directory import FORMAT_VERSION
 from collector.store.jetstream.connection import connect
 from collector.store.jetstream.journal import open_nats_journal
+from collector.store.jetstream.roster import Roster
 from tests import recordings
 from tests.clusters import queries, start_together, whole
 from tests.daemons import wait_until
@@ -107,6 +109,21 @@ def test_collectors_that_disagree_about_n_count_nothing_twice_and_harm_nothing(s
     refused.spawn()
     assert refused.process.wait(120) == 1
     assert refused.log() == "error: the cluster has 6 partitions, for good; pass --nats-partitions 6\n"
+
+
+def test_a_collector_raises_the_format_of_the_cluster_that_it_joins(start_cluster):
+    async def stored_format(edit=lambda table: None):
+        async with connect(cluster.urls) as client:
+            roster = Roster(client)
+            await roster.change(edit)
+            return roster.table.format
+
+    cluster = start_cluster()
+    (collector,) = cluster.start(1)
+    collector.stop()
+    assert asyncio.run(stored_format(lambda table: setattr(table, "format", 1))) == 1
+    collector.start()
+    assert asyncio.run(stored_format()) == FORMAT_VERSION > 1
 
 
 def test_a_run_expires_only_when_all_of_it_is_idle(start_cluster):
