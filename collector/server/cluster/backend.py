@@ -63,7 +63,7 @@ class ClusterBackend:
         return self.shard.known_runs
 
     async def refresh(self) -> None:
-        await self.shard.look()
+        await self.shard.refresh_roster()
         if not self.shard.followers:
             raise UnavailableError(f"the daemon cannot answer this: {self.unready_reason}")
         await self.shard.catch_up([self.shard.reference])
@@ -131,7 +131,7 @@ class ClusterBackend:
     async def keep_surveying(self) -> None:
         while True:
             with suppress(StorageError):
-                await self._writer.announce_strays()
+                await self._writer.announce_partial_runs()
             await self.survey()
             await asyncio.sleep(_SURVEY_SECONDS)
 
@@ -171,7 +171,7 @@ class ClusterBackend:
     async def _gather(self, question: PeerRequest) -> tuple[list[Part], list[str]]:
         """Every holder's part, and a note for each that is not whole."""
         if not self.unready_reason:
-            await self.shard.look()
+            await self.shard.refresh_roster()
         holders = self.peers.holders()
         answers = await all_of([self._ask(holder, partitions, question) for holder, partitions in holders.items()])
         notes = []

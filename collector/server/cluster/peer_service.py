@@ -54,7 +54,7 @@ class PeerService(PeerServicer):
     async def _reply(self, request: PeerRequest) -> bytes:
         match request.WhichOneof("question"):
             case "release":
-                await self._shard.look()
+                await self._shard.refresh_roster()
                 await self._shard.release(request.partitions)
                 return b""
             case "take_snapshot":

@@ -63,7 +63,7 @@ class Shard:
         closing = [self._closing[number] for number in partitions if number in self._closing]
         await all_of([asyncio.shield(task) for task in closing])
 
-    async def look(self) -> None:
+    async def refresh_roster(self) -> None:
         """Reads the roster, which also shows whether NATS works, and closes partitions that others have claimed."""
         try:
             await self.dependencies.roster.refresh()
@@ -111,7 +111,7 @@ class Shard:
     async def _watch_roster(self) -> None:
         names = set(self.known_runs)
         while not self._client.is_closed:
-            await self.look()
+            await self.refresh_roster()
             deleted_runs = names - self.known_runs.keys()
             if deleted_runs:  # a deleted run's files need not wait for the next checkpoint
                 for follower in self.followers.values():

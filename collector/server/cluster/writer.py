@@ -55,7 +55,7 @@ class Writer:
             durable = journal.submit(data)
         await durable
 
-    async def announce_strays(self) -> None:
+    async def announce_partial_runs(self) -> None:
         """Tells all partitions of runs that only some have.
 
         Data that races a deletion brings its run back in one partition only, where the run's home cannot see it.
