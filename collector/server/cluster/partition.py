@@ -16,7 +16,8 @@ from collector.proto.v1.journal_pb2 import FoldLimits, Record
 from collector.server.background.tasks import Tasks
 from collector.server.ingest.follower import Follower
 from collector.server.settings import Settings
-from collector.store.archive import Archive, Budgets
+from collector.store.archive import Archive
+from collector.store.budgets import Budgets
 from collector.store.checkpoints import Checkpoint
 from collector.store.errors import DamagedError, StorageError
 from collector.store.jetstream import handover
