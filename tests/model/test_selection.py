@@ -1,0 +1,18 @@
+from collector.fold.builder import profile_of
+from collector.model.selection import select
+from collector.proto.v1.query_pb2 import Selector
+from tests.recordings import steps
+
+
+def covered(profile, **selector):
+    coverage = select(profile, Selector(**selector), 0).coverage()
+    return coverage.first_step, coverage.last_step, coverage.steps
+
+
+def test_selected_workers_cover_their_own_steps():
+    workers = {"long": range(100), "short": range(10, 30), "gaps": [0, 50, 99]}
+    profile = profile_of(steps(numbers, worker=name) for name, numbers in workers.items())
+    assert covered(profile) == (0, 99, 100)
+    assert covered(profile, workers=["short"]) == (10, 29, 20)
+    assert covered(profile, workers=["short", "gaps"]) == (0, 99, 23)
+    assert covered(profile, workers=["short"], first_step=25) == (25, 29, 5)
