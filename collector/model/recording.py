@@ -34,10 +34,11 @@ class CoreSpec:
     peak_bytes_per_second: float = 0.0
 
     def merge(self, other: "CoreSpec") -> "CoreSpec":
-        known = {
-            name: min(filter(None, (getattr(self, name), getattr(other, name))), default=getattr(self, name))
-            for name in self.__dataclass_fields__
-        }
+        """Of two known values the smaller stays, so that the order of merging does not matter."""
+        known = {}
+        for name in self.__dataclass_fields__:
+            mine, theirs = getattr(self, name), getattr(other, name)
+            known[name] = min(mine, theirs) if mine and theirs else mine or theirs
         return CoreSpec(**known)
 
 

@@ -52,7 +52,8 @@ def matching(names: Collection[str], patterns: Sequence[str], what: str, *, must
     for pattern in patterns:
         # Brackets are common in names, so only * and ? are special.
         glob = pattern.replace("[", "[[]").lower()
-        found = [pattern] if pattern in names else [name for name in names if fnmatchcase(name.lower(), glob)]
+        is_exact = pattern in names
+        found = [pattern] if is_exact else [name for name in names if fnmatchcase(name.lower(), glob)]
         if must_match and not found:
             some = ", ".join(sorted(names)[:8]) + (", ..." if len(names) > 8 else "")
             raise NotFoundError(f"no {what} matches {pattern!r}; there are: {some or 'none'}")

@@ -5,15 +5,18 @@ import re
 from collector.model.errors import InputError
 from collector.proto.v1.query_pb2 import Selector
 
+_SEPARATOR = r":|\.\.|(?<=\d)-"  # a dash only after a number, or -5 would read as a range
+_STEPS = re.compile(rf"(?P<first>\d{{0,18}})(?:(?:{_SEPARATOR})(?P<last>\d{{0,18}}))?")
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def parse_steps(text: str) -> Selector:
     """`A:B`, `A:`, `:B` or `N`."""
-    match = re.fullmatch(r"(\d{0,18})(?:(?::|\.\.|(?<=\d)-)(\d{0,18}))?", text.strip())
+    match = _STEPS.fullmatch(text.strip())
     if not match or not text.strip():
         raise InputError(f"{text!r} is not a range of steps, such as 100:200")
-    first, last = match[1], match[1] if match[2] is None else match[2]
+    first = match["first"]
+    last = first if match["last"] is None else match["last"]
     return Selector(first_step=int(first) if first else None, last_step=int(last) if last else None)
 
 

@@ -13,6 +13,8 @@ from collector.model.events import SUMMED, EventBatch
 Column = NDArray[Any]
 
 NO_MINIMUM = 2**63 - 1
+_TOTAL_OF = {name: name for name in (*SUMMED, "self_ns", "self_ps")} | {"duration_ps": "total_ps"}
+"""The column of totals that each optional column of events adds up to."""
 _REMAINDERS = (("total_ns", "total_ps"), ("self_ns", "self_ps"))
 
 
@@ -32,23 +34,27 @@ class Totals:
 
     @classmethod
     def of_events(cls, events: EventBatch) -> "Totals":
-        op, size = events.packed["op"].astype(np.intp), len(events.op_ids)
+        op = events.packed["op"].astype(np.intp)
+        size = len(events.op_ids)
+        each_ran_once = len(op) == size
         durations = events.column("duration_ns")
         total_ns = sum_by(op, durations, size)
-        once_each = len(op) == size
         columns = {
-            "count": _constant(1, size) if once_each else np.bincount(op, minlength=size),
+            "count": _constant(1, size) if each_ran_once else np.bincount(op, minlength=size),
             "total_ns": total_ns,
             "self_ns": total_ns,
             "steps": _constant(int(events.step is not None), size),
         }
         for name, values in events.packed.items():
-            if name in SUMMED or name in ("self_ns", "self_ps", "duration_ps"):
-                columns["total_ps" if name == "duration_ps" else name] = sum_by(op, values.astype(np.int64), size)
+            if name in _TOTAL_OF:
+                columns[_TOTAL_OF[name]] = sum_by(op, values.astype(np.int64), size)
+
         if "duration_ps" in events.packed:
             columns["min_ps"] = _minimum_by(op, durations * 1000 + events.column("duration_ps"), size)
+        elif each_ran_once:
+            columns["min_ps"] = total_ns * 1000
         else:
-            columns["min_ps"] = (total_ns if once_each else _minimum_by(op, durations, size)) * 1000
+            columns["min_ps"] = _minimum_by(op, durations, size) * 1000
         return cls(events.op_ids, _carry(columns))
 
     @classmethod
@@ -57,10 +63,10 @@ class Totals:
     ) -> "Totals":
         """Totals from rows in any order; rows of the same op are combined."""
         ids, row = np.unique(op_ids, return_inverse=True)
-        combined = {
-            name: (_minimum_by if name == "min_ps" else sum_by)(row, values, len(ids))
-            for name, values in columns.items()
-        }
+        combined = {}
+        for name, values in columns.items():
+            combine = _minimum_by if name == "min_ps" else sum_by
+            combined[name] = combine(row, values, len(ids))
         return cls(ids, _carry(combined), scalars or {})
 
     def __len__(self) -> int:
@@ -99,7 +105,8 @@ class Totals:
             elif name == "min_ps":
                 columns[name] = np.minimum(mine[name], values)
             else:
-                if (pair := (id(mine[name]), id(values))) not in sums:
+                pair = id(mine[name]), id(values)
+                if pair not in sums:
                     sums[pair] = _add(mine[name], values)
                 columns[name] = sums[pair]
         scalars = self.scalars
@@ -124,7 +131,7 @@ def merge_totals(parts: Iterable[Totals]) -> Totals:
     merged: list[Totals] = []
     for count, part in enumerate(parts, 1):
         merged.append(part)
-        while count % 2 == 0:
+        while count % 2 == 0:  # the last two hold equally many parts
             merged.append(merged.pop().merge(merged.pop()))
             count //= 2
     return reduce(Totals.merge, merged) if merged else Totals()
@@ -136,7 +143,9 @@ def sum_by(group: NDArray[Any], values: Column, size: int) -> Column:
         values = values.astype(object)
     sums = np.zeros(size, values.dtype)
     np.add.at(sums, group, values)
-    return sums.astype(np.int64) if sums.dtype == object and sums.max(initial=0) < 2**63 else sums
+    if sums.dtype == object and sums.max(initial=0) < 2**63:
+        return sums.astype(np.int64)
+    return sums
 
 
 def largest(values: Column) -> int:
@@ -167,12 +176,14 @@ def union(left: NDArray[np.uint64], right: NDArray[np.uint64]) -> NDArray[np.uin
 
 
 def _fits(values: Column) -> bool:
+    """Whether no sum of these values can wrap."""
     return values.dtype != np.int64 or largest(values) * len(values) < 2**63
 
 
 def _add(left: Column, right: Column) -> Column:
     total: Column = left + right
-    if total.dtype == np.int64 and len(total) and total[total.argmin()] < 0:
+    has_wrapped = total.dtype == np.int64 and len(total) and total[total.argmin()] < 0
+    if has_wrapped:
         total = left.astype(object) + right.astype(object)
     return total
 
@@ -193,7 +204,9 @@ def _neutral(name: str, size: int, dtype: Any) -> Column:
 
 
 def _carry(columns: dict[str, Column]) -> dict[str, Column]:
-    for whole, rest in _REMAINDERS:
-        if rest in columns:
-            columns[whole], columns[rest] = _add(columns[whole], columns[rest] // 1000), columns[rest] % 1000
+    """Moves whole nanoseconds out of the columns of picoseconds."""
+    for nanoseconds, picoseconds in _REMAINDERS:
+        if picoseconds in columns:
+            columns[nanoseconds] = _add(columns[nanoseconds], columns[picoseconds] // 1000)
+            columns[picoseconds] = columns[picoseconds] % 1000
     return columns

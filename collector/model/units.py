@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 _TIMES = (("h", 3600e9), ("min", 60e9), ("s", 1e9), ("ms", 1e6), ("us", 1e3))
-_SIZES = tuple((f"{prefix}iB", 1024.0**power) for power, prefix in zip(range(6, 0, -1), "EPTGMK", strict=True))
-_COUNTS = tuple((prefix, 1000.0**power) for power, prefix in zip(range(6, 0, -1), "EPTGMk", strict=True))
+_SIZES = (("EiB", 2.0**60), ("PiB", 2.0**50), ("TiB", 2.0**40), ("GiB", 2.0**30), ("MiB", 2.0**20), ("KiB", 2.0**10))
+_COUNTS = (("E", 1e18), ("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3))
 
 
 def duration(ns: float) -> str:
@@ -27,12 +27,22 @@ def percent_change(percent: float) -> str:
 
 def safe(text: str) -> str:
     """Spells out control characters, so that a name can neither break a line nor command a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def _scaled(amount: float, units: Sequence[tuple[str, float]], smallest: str) -> str:
     """Three significant digits."""
     for unit, scale in units:
-        if (value := abs(amount) / scale) >= 0.9995:
-            return f"{amount / scale:.{2 if value < 9.995 else 1 if value < 99.95 else 0}f} {unit}"
+        value = abs(amount) / scale
+        if value >= 0.9995:
+            return f"{amount / scale:.{_decimals(value)}f} {unit}"
     return f"{amount:.0f} {smallest}".rstrip()
+
+
+def _decimals(value: float) -> int:
+    """The bounds are where rounding would add a digit."""
+    if value < 9.995:
+        return 2
+    return 1 if value < 99.95 else 0
