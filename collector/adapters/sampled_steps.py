@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+from collector.client.clock import now_ns
 from collector.client.notices import warn_once
-from collector.client.spans import now_ns
 from collector.client.worker import Client
 from collector.model.recording import Recording
 
@@ -45,6 +45,7 @@ class SampledSteps:
                 self._tracing = True
             except Exception as error:
                 _warn(error)
+        self._client.meter.begin_step(self._number)
         self._start_ns = now_ns()
         self._switching_ns = self._start_ns - asked_ns
         return self._tracing

@@ -2,11 +2,12 @@
 
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import FrameType
 
+from collector.client.clock import now_ns as now_ns
+from collector.client.meter.meter import Meter
 from collector.client.step_counter import StepCounter
 from collector.client.step_status import code_and_message
 from collector.client.transport.entries import Entry, RawStack, TimedOp
@@ -14,19 +15,18 @@ from collector.model.events import StepId
 from collector.model.recording import Step
 
 _MAX_FRAMES = 64
-_EPOCH_NS = time.time_ns() - time.perf_counter_ns()
-
-
-def now_ns() -> int:
-    """Time since the Unix epoch, on a clock that never steps back."""
-    return time.perf_counter_ns() + _EPOCH_NS
 
 
 class Spans:
     """What the spans of one stream share. An op belongs to the step of its own thread or task, or else the latest."""
 
-    def __init__(self, counter: StepCounter, add: Callable[[Entry], None]) -> None:
-        self.counter, self.add = counter, add
+    def __init__(
+        self, counter: StepCounter, meter: Meter, add: Callable[[Entry], None], end_step: Callable[[Step], None]
+    ) -> None:
+        self.counter = counter
+        self.meter = meter
+        self.add = add
+        self.end_step = end_step
         self.own_step: ContextVar[StepSpan | None] = ContextVar("step", default=None)
         self.own_op: ContextVar[OpSpan | None] = ContextVar("op", default=None)
         self.latest_step: StepSpan | None = None
@@ -49,6 +49,7 @@ class StepSpan:
         self._outer = spans.own_step.get()
         spans.own_step.set(self)
         spans.latest_step = self
+        spans.meter.begin_step(self.id.number)
         self._start_ns = now_ns()
         return self.profiled
 
@@ -59,7 +60,28 @@ class StepSpan:
         spans.counter.end(self.id)
         code, message = code_and_message(error)
         overhead_ns = self.overhead_ns if self._decide else 0  # no rate could lower the cost of an unsampled step
-        spans.add(Step(self.id, self._start_ns, finish_ns, 0, 0, code, message, overhead_ns > 0, overhead_ns))
+        spans.end_step(Step(self.id, self._start_ns, finish_ns, 0, 0, code, message, overhead_ns > 0, overhead_ns))
+
+
+class PhaseSpan:
+    """A phase on a thread that runs no steps holds none of them up, and is ignored."""
+
+    __slots__ = ("_counts", "_name", "_spans")
+
+    def __init__(self, spans: Spans, name: str) -> None:
+        self._spans = spans
+        self._name = name
+
+    def __enter__(self) -> None:
+        meter = self._spans.meter
+        runs_steps = meter.steps_thread in (None, threading.current_thread())
+        self._counts = runs_steps or self._spans.own_step.get() is not None
+        if self._counts:
+            meter.enter(self._name)
+
+    def __exit__(self, *_exception: object) -> None:
+        if self._counts:
+            self._spans.meter.leave(self._name)
 
 
 class OpSpan:

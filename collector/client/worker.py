@@ -1,15 +1,20 @@
 """`Client`: how a worker hands its ops and steps to the daemon."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from google.protobuf.message import Message
 
 from collector.client import process_events
+from collector.client.clock import now_ns
 from collector.client.identity import default_worker
-from collector.client.spans import OpSpan, Spans, StepSpan
+from collector.client.layers import layers_without
+from collector.client.meter.late import LateSteps
+from collector.client.meter.meter import Meter
+from collector.client.monitor.monitor import Monitor
+from collector.client.spans import OpSpan, PhaseSpan, Spans, StepSpan
 from collector.client.step_counter import StepCounter
 from collector.client.step_status import FinalStatus, code_and_message
 from collector.client.tensorflow_messages import graph_reader, step_reader
@@ -23,12 +28,14 @@ from collector.model.ops import Kind
 from collector.model.recording import Recording, Step
 from collector.model.run_settings import RunSettings
 from collector.model.sampling import is_profiled
+from collector.model.vitals import count_vital, phase_vital
 from collector.model.xprof.combiner import as_op_metrics_db
 from collector.proto.v1.op_metrics_pb2 import OpMetricsDb
-from collector.wire.validation import check_label, check_run_name
+from collector.wire.validation import check_label, check_run_name, check_vital_name
 
 _KINDS = [kind.label for kind in Kind]
 _MIN_BUFFER_BYTES = 4096
+_RECENT_NS = 60 * 10**9  # a step that is reported later than this is a record of the past, and gets no vitals
 _ADDED_STEPS = 2**61  # `add_step` takes its indexes from here on, clear of those of the step counter
 
 
@@ -53,6 +60,7 @@ class Client:
         profile_every: int = 0,
         buffer_bytes: int = 64 * 2**20,
         exit_timeout: float = 10.0,
+        disable: Iterable[str] | str | None = None,
     ) -> None:
         self.server = server or default_server()
         self.run = run
@@ -68,12 +76,16 @@ class Client:
         self._profile_every, self._buffer_bytes, self._exit_timeout = profile_every, buffer_bytes, exit_timeout
         self._follow(RunSettings())
         self._first_step: int | None = None
+        self.layers = layers_without(disable)
+        self.meter = Meter(enabled=self.layers.vitals)
         self._new_stream(0)
+        self.monitor = Monitor(self.meter, self._late, self._uplink)
         self._handlers = process_events.Handlers(
             lambda: self._uplink.pause(), lambda: self._uplink.resume(), self._start_over_in_child, self.close
         )
         process_events.watch(self._handlers)
         self._uplink.start()
+        self.monitor.start()
 
     def __enter__(self) -> "Client":
         return self
@@ -158,11 +170,21 @@ class Client:
         check_label("device", device)
         return OpSpan(self._spans, (device, name, op_type, kind), (flops, bytes_accessed))
 
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """Times a part of a step, or of the gap before one. Where phases nest, the innermost gets the time."""
+        check_vital_name(phase_vital(name))
+        return PhaseSpan(self._spans, name)
+
+    def count(self, name: str, amount: int = 1) -> None:
+        """Adds work done, such as tokens, to the step in progress."""
+        check_vital_name(count_vital(name))
+        self.meter.count(count_vital(name), int(amount))
+
     def should_profile(self, number: int) -> bool:
         """Whether the run's workers profile the step with this number. Ask once, at its start."""
         if self._first_step is None:
             self._first_step = number
-        return is_profiled(self.run, number, self._settings, self._first_step)
+        return self.layers.ops and is_profiled(self.run, number, self._settings, self._first_step)
 
     def report_step(
         self,
@@ -182,20 +204,24 @@ class Client:
         step = self._counter.end(self._counter.begin(number))
         code, message = code_and_message(error)
         record = Step(step, start_ns, finish_ns, 0, 0, code, message, recording is not None, overhead_ns)
-        if recording is None:
-            self._uplink.add(record)
+        make = recording if recording is None or callable(recording) else lambda: recording
+        if abs(now_ns() - finish_ns) < _RECENT_NS:
+            self._end_step(record, make)
         else:
-            self._uplink.add(Deferred(recording if callable(recording) else lambda: recording, step, record))
+            self._uplink.add(record if make is None else Deferred(make, step, record))
 
     def flush(self, timeout: float = 30.0) -> bool:
         """True once all that was recorded is acknowledged.
 
         False if `timeout` seconds pass first, or if data was dropped, refused or unusable since the last flush.
         """
+        self.monitor.report()
         return self._uplink.flush(timeout)
 
     def close(self) -> None:
         """Flushes and disconnects. What is recorded after that is ignored."""
+        self.monitor.stop()
+        self.monitor.report()
         self._uplink.close(self._exit_timeout)
         process_events.unwatch(self._handlers)
 
@@ -204,17 +230,31 @@ class Client:
         """How many steps this process has dropped because the buffer was full."""
         return self._uplink.outbox.dropped_steps
 
+    def _end_step(self, record: Step, make: Callable[[], Recording] | None = None) -> None:
+        vitals, missing = self.meter.end_step(record.id.number, record.start_ns, record.finish_ns)
+        record = replace(record, vitals=vitals)
+        entry = record if make is None else Deferred(make, record.id, record)
+        if missing or self._late:
+            self._late.add(vitals, missing, lambda: self._uplink.add(entry))
+        else:
+            self._uplink.add(entry)
+        if not self.monitor.started:
+            self.monitor.start()
+
     def _follow(self, settings: RunSettings) -> None:
         self._settings = replace(settings, profile_every=self._profile_every) if self._profile_every else settings
 
     def _new_stream(self, first_number: int) -> None:
         self._uplink = Uplink(self.server, self._credentials, self.run, self.worker, self._buffer_bytes, self._follow)
         self._counter = StepCounter(first_number)
-        self._spans = Spans(self._counter, self._uplink.add)
+        self._spans = Spans(self._counter, self.meter, self._uplink.add, self._end_step)
+        self._late = LateSteps()
 
     def _start_over_in_child(self) -> None:
         self._uplink.abandon()
+        self.meter.start_over()
         self._new_stream(self._counter.open.number)
+        self.monitor.start_over(self._late, self._uplink)
 
 
 def _step_number(number: int) -> int:

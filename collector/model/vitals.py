@@ -43,6 +43,18 @@ VITALS = (
     Vital("device_reserved_bytes", Summary.MAX, "Device memory that the allocator holds."),
     Vital("device_limit_bytes", Summary.LAST, "The device's memory."),
     Vital("allocator_retries", Summary.SUM, "Allocations that succeeded only after the allocator freed its cache."),
+    Vital("device_step_ns", Summary.SUM, "The step and the gap before it, by the device's own clock."),
+    Vital("device_wait_ns", Summary.SUM, "Time for which other workers held up the device."),
+    Vital("device_input_ns", Summary.SUM, "The device's time during the wait for input data."),
+    Vital("device_forward_ns", Summary.SUM, "The device's time in the forward pass."),
+    Vital("device_backward_ns", Summary.SUM, "The device's time in the backward pass."),
+    Vital("device_optimizer_ns", Summary.SUM, "The device's time in the optimizer."),
+    Vital("device_clock_mhz", Summary.LAST, "The clock of the device's multiprocessors."),
+    Vital("device_max_clock_mhz", Summary.LAST, "The highest that this clock can be."),
+    Vital("device_throttled", Summary.SUM, "1 if heat, power or the hardware lowered the clock, else 0."),
+    Vital("device_throttle_reasons", Summary.LAST, "NVML's bit mask of the reasons for a lower clock."),
+    Vital("device_power_milliwatts", Summary.LAST, "The power that the device draws."),
+    Vital("device_temperature_celsius", Summary.MAX, "The device's temperature."),
 )
 
 PHASES = ("input", "forward", "backward", "optimizer", "compile", "checkpoint", "evaluation", "wait")

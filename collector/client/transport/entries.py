@@ -8,6 +8,7 @@ from typing import NamedTuple
 from collector.model.events import StepId
 from collector.model.ops import Frame, Kind, Op
 from collector.model.recording import Recording, Step
+from collector.model.worker_info import WorkerInfo
 
 NodeEntry = tuple[StepId, str, bytes, bool, str, str, str]
 """The step and the arguments of `record_one_op`, with the stats serialized. A plain tuple is the quickest to make."""
@@ -41,7 +42,13 @@ class Deferred(NamedTuple):
     record: Step | None = None
 
 
-Entry = NodeEntry | TimedOp | Deferred | Step
+class Status(NamedTuple):
+    """What the monitor has to say."""
+
+    info: WorkerInfo | None = None
+
+
+Entry = NodeEntry | TimedOp | Deferred | Step | Status
 
 
 def timed_op(name: str, op_type: str, kind: str, stack: RawStack) -> Op:

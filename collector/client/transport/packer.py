@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from collector.client.notices import warn_once
 from collector.client.transport.definitions import Definitions
-from collector.client.transport.entries import Deferred, Entry, NodeEntry, TimedOp, timed_op
+from collector.client.transport.entries import Deferred, Entry, NodeEntry, Status, TimedOp, timed_op
 from collector.client.transport.outbox import Outbox
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Op
@@ -64,6 +64,8 @@ class Packer:
                 self._add_timed(entry)
             elif isinstance(entry, Deferred):
                 self._add_deferred(entry)
+            elif isinstance(entry, Status):
+                self._put(Recording(info=entry.info), [])
             else:
                 self._add_node(entry)
         except Exception as error:

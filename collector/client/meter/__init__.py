@@ -1,0 +1,1 @@
+"""Measures the vitals of every step, on the thread that runs the steps."""

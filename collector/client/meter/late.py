@@ -1,0 +1,62 @@
+"""Holds steps back until their late vitals are known, such as those that a GPU has yet to measure."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from collector.client.notices import warn_once
+
+LateVitals = Callable[[], Mapping[str, int] | None]
+"""Gives some vitals of one step, or None while they are not known. It must not wait, and any thread may call it."""
+
+_MAX_HELD = 64
+
+
+class _Held(NamedTuple):
+    vitals: dict[str, int]
+    missing: list[LateVitals]
+    send: Callable[[], None]
+
+
+class LateSteps:
+    """Steps leave in the order in which they came. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._held: deque[_Held] = deque()
+        self._lock = threading.RLock()
+
+    def __bool__(self) -> bool:
+        return bool(self._held)
+
+    def add(self, vitals: dict[str, int], missing: list[LateVitals], send: Callable[[], None]) -> None:
+        """Calls `send` once `vitals` is complete."""
+        self._held.append(_Held(vitals, missing, send))
+        self.release(keep=_MAX_HELD)
+
+    def release(self, keep: int = _MAX_HELD) -> None:
+        """Sends the steps that are complete, and all but the newest `keep` with what they have."""
+        if not self._lock.acquire(timeout=1.0 if keep == 0 else 0):
+            return  # another thread is at it, perhaps stuck in a driver
+        try:
+            while self._held:
+                oldest = self._held[0]
+                oldest.missing[:] = [read for read in oldest.missing if not _fill(oldest.vitals, read)]
+                if oldest.missing and len(self._held) <= keep:
+                    return
+                if self._held:  # a signal handler may have flushed meanwhile
+                    self._held.popleft().send()
+        finally:
+            self._lock.release()
+
+
+def _fill(vitals: dict[str, int], read: LateVitals) -> bool:
+    """Returns whether `read` is done with."""
+    try:
+        late = read()
+        if late is None:
+            return False
+        vitals.update({name: max(int(value), 0) for name, value in late.items()})
+    except Exception as error:
+        warn_once("late vitals", f"some of the device's vitals are left out: {error}")
+    return True

@@ -1,0 +1,204 @@
+"""`Meter`: gathers the vitals of the step in progress. Adapters reach it as `client.meter`."""
+
+import threading
+from collections import deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from collector.client.clock import now_ns
+from collector.client.meter import gc_pauses, host
+from collector.client.meter.late import LateVitals
+from collector.client.meter.phases import PhaseClock
+from collector.model.vitals import phase_vital
+
+_MEASURE_EVERY_NS = 10_000_000  # shorter steps share one full measurement
+_FIRST_STEPS = 20  # these are measured in full however short they are
+_MAX_ENDS = 10_000
+
+
+class StepEnd(NamedTuple):
+    """`length_ns` includes the gap before the step."""
+
+    number: int
+    finish_ns: int
+    length_ns: int
+
+
+class Meter:
+    """A step's vitals cover the time since the step before ended. All methods are cheap, and any thread may call them.
+
+    `measuring` says whether the step in progress is measured in full. Where it is false, adapters skip what costs
+    time. It changes only when a step ends.
+    """
+
+    def __init__(self, *, enabled: bool = True) -> None:
+        self.enabled = enabled
+        self.gauges: Mapping[str, int] = {}
+        """The monitor's latest readings, which go into each step that is measured in full."""
+        self._watched: dict[str, str] = {}  # the vital of each phase
+        self._watched_if_measuring: dict[str, str] = {}
+        self._counted: dict[str, int] = {}
+        self.start_over()
+        if enabled:
+            gc_pauses.start_timing()
+
+    def start_over(self) -> None:
+        """Forgets all steps, as a forked child must. What is watched stays."""
+        self.measuring = self.enabled
+        self.phases = PhaseClock()
+        self.ends: deque[StepEnd] = deque(maxlen=_MAX_ENDS)  # the monitor takes them out
+        self.last_end: StepEnd | None = None
+        self.open_number = 0
+        self.in_step = False
+        self.steps_thread: threading.Thread | None = None
+        self.process_start_ns = host.process_start_ns()
+        self._lock = threading.RLock()
+        self._values: dict[str, int] = {}
+        self._late: list[LateVitals] = []
+        self._memory = host.ResidentMemory()
+        self._thread_times = threading.local()
+        self._times_before: dict[str, int] = {}
+        self._gc_before_ns = gc_pauses.total_ns()
+        self._own_work_ns = 0
+        self._unmeasured_ns = 0
+        self._steps = 0
+
+    def watch(self, *phases: str, only_if_measuring: bool = False) -> None:
+        """From now on steps have a vital for each of these phases, which is 0 where it took no time.
+
+        With `only_if_measuring` the caller times them only in steps that are measured in full, and others have none.
+        """
+        named = {phase: phase_vital(phase) for phase in phases}
+        if only_if_measuring:
+            self._watched_if_measuring = self._watched_if_measuring | named
+        else:
+            self._watched = self._watched | named
+
+    def enter(self, phase: str) -> None:
+        """Time belongs to this phase until it is left, or another is entered. It may last across steps."""
+        self.phases.enter(phase)
+
+    def leave(self, phase: str) -> None:
+        """Does nothing if the phase is not open."""
+        self.phases.leave(phase)
+
+    def move(self, time_ns: int, source: str | None, target: str = "wait") -> int:
+        """Gives up to `time_ns` of a phase's time in this step to another phase, and returns how much it gave.
+
+        A `source` of None is the time outside all phases.
+        """
+        return self.phases.move(time_ns, source, target)
+
+    def add(self, name: str, amount: int) -> None:
+        """Adds to a vital of the step in progress."""
+        with self._lock:
+            self._values[name] = self._values.get(name, 0) + amount
+
+    def count(self, name: str, amount: int) -> None:
+        """As `add`, and later steps have this vital too, as 0 where nothing is added."""
+        if name not in self._counted:
+            self._counted = self._counted | {name: 0}
+        self.add(name, amount)
+
+    def set(self, name: str, value: int) -> None:
+        """Sets a vital of the step in progress."""
+        self._values[name] = value
+
+    def add_late(self, read: LateVitals) -> None:
+        """Holds the step in progress back until `read` gives its further vitals.
+
+        It is asked at the ends of later steps, and by the monitor's thread. The step goes without them after 64 more
+        steps, when a step is overdue, and at a flush.
+        """
+        self._late.append(read)
+
+    def discount(self, time_ns: int) -> None:
+        """The profiler itself took this long between two steps. That is left out of the next `between_ns`."""
+        self._own_work_ns += time_ns
+
+    def begin_step(self, number: int) -> None:
+        """Says that the calling thread runs a step with this number. A second call changes the number."""
+        self.open_number = number
+        self.in_step = True
+        if self._steps == 0 and self.steps_thread is None:
+            self._gc_before_ns = gc_pauses.total_ns()
+            self.phases.take(now_ns())  # what came before is start-up
+            self._times_before = self._read_times() if self.enabled else {}
+        self.steps_thread = threading.current_thread()
+
+    def end_step(self, number: int, start_ns: int, finish_ns: int) -> tuple[dict[str, int], list[LateVitals]]:
+        """The step's vitals, and what will give more of them. The client calls this."""
+        with self._lock:
+            values, self._values = self._values, {}
+            late, self._late = self._late, []
+            spent_ns = self.phases.take(finish_ns)
+
+            vitals = self._gap_before(start_ns)
+            length_ns = finish_ns - start_ns + vitals.get("between_ns", 0)
+            self.last_end = StepEnd(number, finish_ns, length_ns)
+            self.ends.append(self.last_end)
+            self.open_number = number + 1
+            self.in_step = False
+            self.steps_thread = self.steps_thread or threading.current_thread()
+            self._steps += 1
+            if not self.enabled:
+                return {}, []
+
+            self._add_phases(vitals, spent_ns)
+            gc_ns = gc_pauses.total_ns()
+            vitals["gc_ns"] = gc_ns - self._gc_before_ns
+            self._gc_before_ns = gc_ns
+            self._add_host_vitals(vitals, length_ns)
+            vitals.update(self._counted)
+            vitals.update(values)
+            return vitals, late
+
+    def _gap_before(self, start_ns: int) -> dict[str, int]:
+        own_work_ns, self._own_work_ns = self._own_work_ns, 0
+        if self.last_end is not None:
+            return {"between_ns": max(start_ns - self.last_end.finish_ns - own_work_ns, 0)}
+        if self.process_start_ns is None:
+            return {"between_ns": 0}
+        return {"between_ns": 0, "startup_ns": max(start_ns - self.process_start_ns, 0)}
+
+    def _add_phases(self, vitals: dict[str, int], spent_ns: dict[str, int]) -> None:
+        for phase in spent_ns:
+            if phase not in self._watched and phase not in self._watched_if_measuring:
+                self.watch(phase)
+        for phase, name in self._watched.items():
+            vitals[name] = spent_ns.get(phase, 0)
+        if self.measuring:
+            for phase, name in self._watched_if_measuring.items():
+                vitals[name] = spent_ns.get(phase, 0)
+
+    def _add_host_vitals(self, vitals: dict[str, int], length_ns: int) -> None:
+        """Also decides whether the next step is measured in full, since its times count from here."""
+        measured = self.measuring
+        self._unmeasured_ns += length_ns
+        self.measuring = self._unmeasured_ns >= _MEASURE_EVERY_NS or self._steps < _FIRST_STEPS
+        if self.measuring:
+            self._unmeasured_ns = 0
+        elif not measured:
+            return
+
+        same_thread = getattr(self._thread_times, "last", None) is self._times_before
+        times = self._read_times()
+        before, self._times_before = self._times_before, times
+        if not measured:
+            return
+        if same_thread:
+            for name, total in times.items():
+                if name in before:
+                    vitals[name] = max(total - before[name], 0)
+        rss_bytes = self._memory.read_bytes()
+        if rss_bytes is not None:
+            vitals["rss_bytes"] = rss_bytes
+        vitals.update(self.gauges)
+
+    def _read_times(self) -> dict[str, int]:
+        own = self._thread_times
+        if not hasattr(own, "reader"):
+            own.reader = host.ThreadTimes()
+        times: dict[str, int] = own.reader.read()
+        own.last = times
+        return times

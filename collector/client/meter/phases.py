@@ -1,0 +1,72 @@
+"""Divides time among phases that nest."""
+
+import threading
+
+from collector.client.clock import now_ns
+
+_MAX_DEPTH = 256  # a caller that never leaves its phases must not fill the memory
+
+
+class PhaseClock:
+    """Each moment belongs to the phase that was entered last and is still open. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._open: list[str] = []
+        self._spent_ns: dict[str, int] = {}
+        self._since_ns = 0
+        self._lock = threading.RLock()  # a signal handler may enter a phase while its thread holds this
+
+    @property
+    def current(self) -> str:
+        """The innermost open phase, or "" if there is none."""
+        innermost = self._open[-1:]
+        return innermost[0] if innermost else ""
+
+    def enter(self, phase: str) -> None:
+        with self._lock:
+            self._charge(now_ns())
+            if len(self._open) >= _MAX_DEPTH:
+                del self._open[0]
+            self._open.append(phase)
+
+    def leave(self, phase: str) -> None:
+        """Ends the innermost phase of that name, if one is open."""
+        with self._lock:
+            self._charge(now_ns())
+            for place in range(len(self._open) - 1, -1, -1):
+                if self._open[place] == phase:
+                    del self._open[place]
+                    return
+
+    def spent_ns(self, phase: str) -> int:
+        """The phase's time since the last `take`."""
+        with self._lock:
+            self._charge(now_ns())
+            return self._spent_ns.get(phase, 0)
+
+    def move(self, time_ns: int, source: str | None, target: str) -> int:
+        """Gives up to `time_ns` of one phase to another, and returns how much. None is the time outside all phases."""
+        with self._lock:
+            moved_ns = max(int(time_ns), 0)
+            if source is not None:
+                available_ns = self.spent_ns(source)
+                moved_ns = min(moved_ns, available_ns)
+                self._spent_ns[source] = available_ns - moved_ns
+            self._spent_ns[target] = self._spent_ns.get(target, 0) + moved_ns
+            return moved_ns
+
+    def take(self, until_ns: int) -> dict[str, int]:
+        """Each phase's time since the last call. Open phases go on."""
+        with self._lock:
+            self._charge(until_ns)
+            spent_ns, self._spent_ns = self._spent_ns, {}
+            return spent_ns
+
+    def _charge(self, until_ns: int) -> None:
+        passed_ns = until_ns - self._since_ns
+        if passed_ns <= 0:
+            return
+        self._since_ns = until_ns
+        if self._open:
+            phase = self._open[-1]
+            self._spent_ns[phase] = self._spent_ns.get(phase, 0) + passed_ns
