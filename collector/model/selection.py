@@ -47,18 +47,28 @@ def step_range(selector: Selector) -> tuple[int, int]:
 
 
 def matching(names: Collection[str], patterns: Sequence[str], what: str, *, must_match: bool = True) -> set[str]:
-    """The names that the patterns pick; all of them without a pattern."""
+    """The names that the patterns pick; all of them without a pattern.
+
+    A pattern that picks nothing as it stands is read as a list, so that `rank-0, rank-1` picks two.
+    """
     picked = set() if patterns else set(names)
     for pattern in patterns:
-        # Brackets are common in names, so only * and ? are special.
-        glob = pattern.replace("[", "[[]").lower()
-        is_exact = pattern in names
-        found = [pattern] if is_exact else [name for name in names if fnmatchcase(name.lower(), glob)]
+        found = _picked_by(names, pattern)
+        listed = [part.strip() for part in pattern.split(",") if part.strip()]
+        if not found and listed and listed != [pattern]:
+            found = matching(names, listed, what, must_match=must_match)
         if must_match and not found:
             some = ", ".join(sorted(names)[:8]) + (", ..." if len(names) > 8 else "")
             raise NotFoundError(f"no {what} matches {pattern!r}; there are: {some or 'none'}")
         picked.update(found)
     return picked
+
+
+def _picked_by(names: Collection[str], pattern: str) -> set[str]:
+    if pattern in names:
+        return {pattern}
+    glob = pattern.replace("[", "[[]").lower()  # brackets are common in names, so only * and ? are special
+    return {name for name in names if fnmatchcase(name.lower(), glob)}
 
 
 def select(profile: Profile, selector: Selector, now_ns: int, needs: Tier = Tier.SUMS) -> Profile:

@@ -75,6 +75,7 @@ async def serve(settings: Settings) -> None:
         async with AsyncExitStack() as serving:
             await serving.enter_async_context(_serving_http(engine, snapshotter, access, http_socket))
             port = await serving.enter_async_context(_serving_grpc(engine, snapshotter, access, tasks, member))
+            engine.grpc_port = port
             if member:
                 await member.advertise(port)
             watch = Watch(engine)

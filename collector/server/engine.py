@@ -36,6 +36,7 @@ class Engine:
         self.settings = settings
         self.registry = CollectorRegistry()
         self.stopping = False
+        self.grpc_port = 0  # known once it is bound
         self._running = asyncio.Semaphore(settings.max_queries)
         self._running_by_run: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._asking: Counter[str] = Counter()

@@ -42,11 +42,20 @@ def _checked_address(address: str) -> str:
     return address
 
 
+def _checked_prefix(prefix: str) -> str:
+    """Gives it a slash at its start and none at its end."""
+    parts = [part for part in prefix.split("/") if part]
+    if not all(re.fullmatch(r"[\w.@~+-]+", part, re.ASCII) and part.strip(".") for part in parts):
+        raise ValueError("expected a path such as /user/ada/profiler, of letters, digits and . _ - @ ~ +")
+    return "".join(f"/{part}" for part in parts)
+
+
 def _number(default: float, description: str, *, least: float = 1) -> Any:
     return Field(default, ge=least, lt=2**62, description=description)
 
 
 Address = Annotated[str, AfterValidator(_checked_address)]
+Prefix = Annotated[str, AfterValidator(_checked_prefix)]
 UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 
 
@@ -58,6 +67,7 @@ class Settings(BaseSettings):
     data_dir: UserPath = Field(Path("opcollector-data"), description="Where all data is kept.")
     listen: Address = Field("127.0.0.1:7447", description="The gRPC address; port 0 picks a free one.")
     http_listen: Address = Field("127.0.0.1:7448", description="The address of metrics, health and web pages.")
+    http_prefix: Prefix = Field("", description="A path under which the pages are served too, such as /profiler.")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="debug, info, warning or error."
     )

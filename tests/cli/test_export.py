@@ -88,15 +88,16 @@ def test_a_failed_export_leaves_an_earlier_file_alone(traces, cli, tmp_path):
 
 @pytest.mark.interop
 @pytest.mark.parametrize("source", ["tensorflow/convnet", "pytorch/cpu_with_stacks.json.gz"])
-def test_go_tool_pprof_gives_the_code_views_totals(source, traces, cli, outside, tmp_path):
+def test_go_tool_pprof_gives_the_views_totals(source, traces, cli, outside, tmp_path):
     def total(path, sample_type, unit):
         command = [outside("go"), "tool", "pprof", "-top", f"-sample_index={sample_type}", f"-unit={unit}", path]
         return int(re.search(r"% of (\d+)\w* total", subprocess.check_output(command, text=True))[1])
 
-    root = json.loads(cli("view", "code", "--from", traces / source, "--format", "json").stdout)
     cli("export", "pprof", "--from", traces / source, "-o", tmp_path / "export.gz")
     cli("view", "code", "--from", traces / source, "--output", f"pprof:outfile={tmp_path / 'view.gz'}")
-    for path in (tmp_path / "export.gz", tmp_path / "view.gz"):
+    # The export holds all ops, as the scope view does. The code view leaves out those without a stack.
+    for path, view in ((tmp_path / "export.gz", "scope"), (tmp_path / "view.gz", "code")):
+        root = json.loads(cli("view", view, "--from", traces / source, "--format", "json").stdout)
         assert total(path, "time", "us") == int(root["total_exec_micros"])
         assert total(path, "bytes", "B") == int(root["total_requested_bytes"])
         assert total(path, "flops", "count") == int(root["total_float_ops"])

@@ -63,7 +63,7 @@ def test_rounding_for_each_worker_loses_no_time():
     assert sum(time for time, _, _ in samples.values()) == 4
 
 
-def test_gradients_hang_under_their_forward_op_and_a_note_tells_what_has_no_stack():
+def test_gradients_hang_under_their_forward_op_and_ops_without_a_stack_under_a_frame_of_their_own():
     ops = [
         Op("dense", "MatMul", stack=STACK, node=True),
         Op("gradients/dense_grad/mm", "MatMulGrad", stack=(Frame("opt.py", 1, "minimize"),), node=True),
@@ -71,7 +71,11 @@ def test_gradients_hang_under_their_forward_op_and_a_note_tells_what_has_no_stac
     ]
     samples, notes = exported(two_steps("a", ops, 1000))
     gradient = [f"{frame} (gradient)" for frame in FRAMES]
-    assert samples.keys() == {("worker=a", *FRAMES, "MatMul"), ("worker=a", *gradient, "MatMulGrad")}
+    assert samples.keys() == {
+        ("worker=a", *FRAMES, "MatMul"),
+        ("worker=a", *gradient, "MatMulGrad"),
+        ("worker=a", "(no Python stack)", "NoOp"),
+    }
     assert notes[0].startswith("33.3% of the time")
 
 

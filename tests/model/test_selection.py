@@ -1,5 +1,8 @@
+import pytest
+
 from collector.fold.builder import profile_of
-from collector.model.selection import select
+from collector.model.errors import NotFoundError
+from collector.model.selection import matching, select
 from collector.proto.v1.query_pb2 import Selector
 from tests.recordings import steps
 
@@ -16,3 +19,12 @@ def test_selected_workers_cover_their_own_steps():
     assert covered(profile, workers=["short"]) == (10, 29, 20)
     assert covered(profile, workers=["short", "gaps"]) == (0, 99, 23)
     assert covered(profile, workers=["short"], first_step=25) == (25, 29, 5)
+
+
+def test_a_pattern_may_have_blanks_around_it_or_be_a_list_unless_it_is_a_name():
+    names = ["rank-0", "rank-1", "rank-2", "rank-0,rank-2"]
+    assert matching(names, ["rank-2 "], "worker") == {"rank-2"}
+    assert matching(names, ["rank-0, rank-1,"], "worker") == {"rank-0", "rank-1"}
+    assert matching(names, ["rank-0,rank-2"], "worker") == {"rank-0,rank-2"}
+    with pytest.raises(NotFoundError, match="no worker matches 'rank-7'"):
+        matching(names, ["rank-0,rank-7"], "worker")

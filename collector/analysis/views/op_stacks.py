@@ -16,6 +16,8 @@ from collector.model.totals import contains, merge_totals
 _Sample = tuple[tuple[Frame, ...], str, Sequence[int]]  # a stack, a worker, and a value for each of _MEASURED
 _Table = NDArray[np.float64]  # a row for each op
 
+NO_STACK_FRAME = "(no Python stack)"
+
 _MEASURED = ("self_ns", "requested_bytes", "flops")
 
 
@@ -27,8 +29,8 @@ class _Placed(NamedTuple):
 def stack_samples(profile: Profile) -> tuple[Iterator[_Sample], list[str]]:
     """Samples of (stack, worker, [microseconds, requested bytes, flops]) for a step, and notes for the user.
 
-    The op's type is the innermost frame. The samples sum to the code view's totals, so ops without a stack are left
-    out; but where no op has one, scopes stand in for stacks.
+    The op's type is the innermost frame. Ops without a stack hang under `NO_STACK_FRAME`, so the samples hold all the
+    time; but where no op has one, scopes stand in for stacks.
     """
     ops = op_figures(profile)
     if not ops:
@@ -43,10 +45,12 @@ def stack_samples(profile: Profile) -> tuple[Iterator[_Sample], list[str]]:
         notes.append("No op has a Python stack, so scopes stand in for stacks.")
         placed = [_Placed(one, _scopes_as_frames(one)) for one in ops]
 
-    whole = sum(one.figures.exec_micros for one in ops)
-    missing = whole - sum(one.figures.exec_micros for one, _ in placed)
-    if missing:
-        notes.append(f"{missing / whole:.1%} of the time is in ops without a Python stack, which are left out.")
+    with_stack = {one.ids for one, _ in placed}
+    without_stack = [one for one in ops if one.ids not in with_stack]
+    placed += [_Placed(one, (_named_frame(NO_STACK_FRAME),)) for one in without_stack]
+    if micros := sum(one.figures.exec_micros for one in without_stack):
+        share = micros / sum(one.figures.exec_micros for one in ops)
+        notes.append(f"{share:.1%} of the time is in ops without a Python stack, under the frame {NO_STACK_FRAME}.")
 
     with_types = [_Placed(one, (*stack, _named_frame(one.op.type_or_name))) for one, stack in placed]
     return _by_worker(profile, with_types), notes
