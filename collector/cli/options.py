@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from collector.formats.discovery import FILE_TYPES
+from collector.formats.file_types import TYPE_NAMES
 from collector.model.errors import InputError
 from collector.model.selector_text import parse_since, parse_steps
 from collector.proto.v1.query_pb2 import Selector
@@ -45,7 +45,7 @@ From = Annotated[
 ]
 FileType = Annotated[
     str | None,
-    typer.Option("--type", metavar="TYPE", help=f"What files are, if their names do not say: {', '.join(FILE_TYPES)}."),
+    typer.Option("--type", metavar="TYPE", help=f"What files are, if their names do not say: {TYPE_NAMES}."),
 ]
 OutputFormat = Annotated[Format, typer.Option("--format", help="JSON and CSV have exact figures and whole names.")]
 Output = Annotated[

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
 
     from collector.client.transport.upload import Spool
-    from collector.formats.files import Part
+    from collector.formats.parts import Part
     from collector.proto.v1.ingest_pb2 import Ack
 
 app = typer.Typer()

@@ -1,13 +1,42 @@
-"""Finds the times that cannot be true, so that each costs one event and not the whole answer."""
+"""Finds the times that cannot be true, so that each costs one event and not the whole answer.
+
+Also words the warnings on the events that a reader does not count.
+"""
+
+from collections import Counter
 
 import numpy as np
 from numpy.typing import NDArray
 
+from collector.wire.limits import MAX_DURATION_NS
+
 Times = NDArray[np.int64]
 
+LATEST_NS = 2**62  # so that a start plus a duration fits 64 bits
 _GAP_NS = 3600 * 10**9  # no recording is silent for an hour
 _OTHER_CLOCK_NS = 10**9  # a device's clock that is off by less than this is the host's, with some skew
 _BRIEF_OVERLAP_NS = 10**6
+
+
+def is_possible(start_ns: int, duration_ns: int) -> bool:
+    return 0 <= start_ns < LATEST_NS and 0 <= duration_ns < MAX_DURATION_NS
+
+
+def lost_warnings(count: int) -> list[str]:
+    if not count:
+        return []
+    return [f"skipped {count:,} event{'s' * (count > 1)} whose timing is lost or impossible"]
+
+
+def left_out_warnings(by_category: Counter[str]) -> list[str]:
+    """Nothing with a duration is dropped in silence."""
+    if not by_category.total():
+        return []
+    listed = [f"{count:,} of {category!r:.60}" for category, count in by_category.most_common(10)]
+    if len(by_category) > len(listed):
+        listed.append(f"those of {len(by_category) - len(listed)} more categories")
+    total = by_category.total()
+    return [f"left out {total:,} event{'s' * (total > 1)} that cannot be counted as ops: {', '.join(listed)}"]
 
 
 def find_strays(start_ns: Times, duration_ns: Times) -> NDArray[np.bool_]:
@@ -39,6 +68,13 @@ def clock_shift(device_start_ns: Times, host_start_ns: int, host_end_ns: int) ->
     if last_ns < host_start_ns - _OTHER_CLOCK_NS or first_ns > host_end_ns + _GAP_NS:
         return host_start_ns - first_ns
     return 0
+
+
+def other_clock_warning(device: str) -> str:
+    return (
+        f"the clock of {device} has another origin than the host's, so its events were moved there; "
+        "their durations are as recorded"
+    )
 
 
 def find_early(start_ns: Times, launch_ns: Times) -> NDArray[np.bool_]:

@@ -9,9 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from google.protobuf.message import DecodeError, Message
 
 from collector.model.errors import InputError, LimitError
+
+M = TypeVar("M", bound=Message)
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _LIMIT_VARIABLE = "OPCOLLECTOR_MAX_FILE_BYTES"
@@ -50,8 +54,19 @@ class Content(io.RawIOBase):
             self._progress(self._file.tell() / self._size_on_disk)
         return count
 
+    def peek(self, size: int) -> bytes:
+        """The first bytes, or some of them, which are then read again."""
+        return self._source.peek(size)[:size]
+
     def text(self) -> io.TextIOWrapper:
         return io.TextIOWrapper(io.BufferedReader(self), encoding="utf-8-sig", errors="replace")
+
+    def parse(self, message_type: type[M]) -> M:
+        try:
+            return message_type.FromString(self.readall())
+        except DecodeError:
+            name = message_type.__name__
+            raise InputError(f"is no {name}, or is cut short; copy it again, or give its --type") from None
 
     def digest(self) -> bytes:
         """Of what has been read."""

@@ -1,107 +1,113 @@
 """Finds the trace files under some paths. Protobuf files do not say what they are, so their names decide."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
+from collector.formats.file_types import (
+    CHROME_TRACE,
+    FILE_TYPES,
+    TYPE_NAMES,
+    FileType,
+    TraceFile,
+    plain_name,
+    type_by_name,
+)
 from collector.model.errors import InputError
 from collector.model.text import natural_order
 
-# By type, and tried in this order on the name without `.gz`. What a pattern matches is no part of the file's stem.
-_NAMES = {
-    "xplane": r"\.xplane\.pb$",
-    "profile": r"\.profile\.pb$",
-    "op-metrics": r"\.op_metrics\.pb$",
-    "pytorch": r"((\.[0-9]{9,})?\.pt)?(\.trace)?\.json$",  # TensorBoard's handler puts the time after the worker
-    "run-metadata": r"^(?=run_meta)",
-    "graph": r"^(?=graph\.pb(txt)?$)",
-    "op-log": r"^(?=op_log|tfprof_log)",
-}
-FILE_TYPES = tuple(_NAMES)
-_DESCRIPTIONS = ("graph", "op-log")  # they describe the ops of the RunMetadata beside them
+Note = Callable[[str], None]
 
 
-@dataclass(frozen=True, slots=True)
-class TraceFile:
-    """`named` says that the user gave this very path, rather than a folder above it."""
-
-    path: Path
-    type: str
-    named: bool
-
-    @property
-    def stem(self) -> str:
-        """The name without the suffixes that tell the type."""
-        name = _plain_name(self.path)
-        return re.sub(_NAMES[self.type], "", name, flags=re.IGNORECASE) or name
-
-
-def find_files(paths: Sequence[Path], file_type: str | None, note: Callable[[str], None]) -> list[TraceFile]:
+def find_files(paths: Sequence[Path], type_name: str | None, note: Note) -> list[TraceFile]:
     """The files to read, each once, with a `note` on those that are skipped. Folders are searched to any depth.
 
-    `file_type` overrides every name, except that a graph or an op log in a folder stays one.
+    `type_name` overrides every name, except that a graph or an op log in a folder stays one.
     """
-    if file_type is not None and file_type not in FILE_TYPES:
-        raise InputError(f"there is no file type {file_type!r}; use one of {', '.join(FILE_TYPES)}")
+    given_type = next((known for known in FILE_TYPES if known.name == type_name), None)
+    if type_name is not None and given_type is None:
+        raise InputError(f"there is no file type {type_name!r}; use one of {TYPE_NAMES}")
+
     found: dict[str, TraceFile] = {}
     for path in paths:
         try:
-            for file in _in_folder(path, file_type, note) if path.is_dir() else _with_descriptions(path, file_type):
+            for file in _in_folder(path, given_type, note) if path.is_dir() else _with_descriptions(path, given_type):
                 found.setdefault(os.path.realpath(file.path), file)
         except OSError as error:
             raise InputError(f"{error.filename}: {error.strerror}; check the path") from None
-    files = list(found.values())
-    originals = {(file.type, file.path.parent, file.stem): file for file in files}
-    kept = []
-    for file in files:
-        repeated = {"op-metrics": "profile", "pytorch": "xplane"}.get(file.type, "")
-        if original := originals.get((repeated, file.path.parent, file.stem)):
-            alone = "; name it alone for the totals of the run's whole life" if repeated == "profile" else ""
-            note(f"skipped {file.path}, which repeats {original.path.name}{alone}")
-        else:
-            kept.append(file)
+    files = list(_without_repeats(list(found.values()), note))
+
     # Of a step that is in several snapshots the first copy counts, and the newest snapshot has the most of it.
-    snapshots = sorted((file for file in kept if file.type == "profile"), key=lambda file: file.path.name, reverse=True)
-    return [file for file in kept if file.type != "profile"] + snapshots
+    snapshots = [file for file in files if file.type.name == "profile"]
+    snapshots.sort(key=lambda file: file.path.name, reverse=True)
+    return [file for file in files if file.type.name != "profile"] + snapshots
 
 
-def _with_descriptions(path: Path, file_type: str | None) -> Iterator[TraceFile]:
+def _without_repeats(files: Sequence[TraceFile], note: Note) -> Iterator[TraceFile]:
+    by_stem = {(file.type.name, file.path.parent, file.stem): file for file in files}
+    # JAX writes the same events again for Perfetto, and Ascend's trace is made of the files in its `PROF_*` folder.
+    jax_traces = {file.path.parent: file for file in files if _is_jax_trace(file)}
+    ascend_traces = {file.path.parent.parent: file for file in files if file.stem == "trace_view"}
+
+    for file in files:
+        original = by_stem.get((file.type.repeats, file.path.parent, file.stem))
+        if file.stem == "perfetto_trace":
+            original = jax_traces.get(file.path.parent)
+        for folder in file.path.parents:
+            if folder.name.startswith("PROF_") and folder.parent in ascend_traces:
+                original = ascend_traces[folder.parent]
+
+        if original is None or original is file:
+            yield file
+        elif original.type.name == "profile":
+            hint = "name it alone for the totals of the run's whole life"
+            note(f"skipped {file.path}, which repeats {original.path.name}; {hint}")
+        else:
+            note(f"skipped {file.path}, which repeats {original.path.name}")
+
+
+def _is_jax_trace(file: TraceFile) -> bool:
+    return file.type.name == "xplane" or plain_name(file.path).endswith(".trace.json")
+
+
+def _with_descriptions(path: Path, given_type: FileType | None) -> Iterator[TraceFile]:
+    """A file that the user named, after the files beside it that describe its ops."""
     path.stat()
-    own_type = file_type or _type_by_name(path)
-    if own_type is None and _plain_name(path).lower().endswith((".pb", ".pbtxt")):
-        raise InputError(f"{path}: its name does not say what it is; give --type, one of {', '.join(FILE_TYPES)}")
-    if own_type == "run-metadata":
+    own_type = given_type or type_by_name(path)
+    if own_type is None:
+        if plain_name(path).lower().endswith((".pb", ".pbtxt")):
+            raise InputError(f"{path}: its name does not say what it is; give --type, one of {TYPE_NAMES}")
+        own_type = CHROME_TRACE  # JSON does say what it is
+
+    if any(known.describes == own_type.name for known in FILE_TYPES):
         for beside in sorted(path.parent.iterdir()):
-            if beside != path and (other := _type_by_name(beside)) in _DESCRIPTIONS and beside.is_file():
-                yield TraceFile(beside, other, named=False)
-    yield TraceFile(path, own_type or "pytorch", named=True)  # JSON does say what it is
+            other_type = type_by_name(beside)
+            if other_type and other_type.describes == own_type.name and beside != path and beside.is_file():
+                yield TraceFile(beside, other_type, named=False)
+    yield TraceFile(path, own_type, named=True)
 
 
-def _in_folder(folder: Path, file_type: str | None, note: Callable[[str], None]) -> Iterator[TraceFile]:
-    def fail(error: OSError) -> None:
-        raise error
-
+def _in_folder(folder: Path, given_type: FileType | None, note: Note) -> Iterator[TraceFile]:
     others = []
-    for parent, folders, names in os.walk(folder, onerror=fail):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for path in (Path(parent, name) for name in sorted(names, key=natural_order) if not name.startswith(".")):
-            by_name = _type_by_name(path)
-            own_type = by_name if by_name in _DESCRIPTIONS else file_type or by_name
-            if own_type and path.is_file():
-                yield TraceFile(path, own_type, named=False)
-            else:
-                others.append(path.name)
+    for path in _visible_files(folder):
+        own_type = type_by_name(path)
+        if given_type and not (own_type and own_type.describes):
+            own_type = given_type
+        if own_type and path.is_file():
+            yield TraceFile(path, own_type, named=False)
+        else:
+            others.append(path.name)
     if others:
         more = f" and {len(others) - 3} more" if len(others) > 3 else ""
         note(f"skipped {', '.join(others[:3])}{more} in {folder}: not named like a trace")
 
 
-def _type_by_name(path: Path) -> str | None:
-    name = _plain_name(path)
-    return next((kind for kind, pattern in _NAMES.items() if re.search(pattern, name, re.IGNORECASE)), None)
+def _visible_files(folder: Path) -> Iterator[Path]:
+    def fail(error: OSError) -> None:
+        raise error
 
-
-def _plain_name(path: Path) -> str:
-    return path.stem if path.suffix.lower() == ".gz" else path.name
+    for parent, folders, names in os.walk(folder, onerror=fail):
+        folders[:] = sorted((name for name in folders if not name.startswith(".")), key=natural_order)
+        for name in sorted(names, key=natural_order):
+            if not name.startswith("."):
+                yield Path(parent, name)

@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-LATEST_NS = 2**62  # so that a start plus a duration fits 64 bits
+from collector.formats.bad_times import LATEST_NS
+
 BAD_NUMBER = (ValueError, TypeError, ArithmeticError, RecursionError)  # what the functions below raise
 
 _CLAMP_US = Decimal(2 * LATEST_NS // 1000)
@@ -17,7 +18,34 @@ _CLAMP_US = Decimal(2 * LATEST_NS // 1000)
 class Args(msgspec.Struct, gc=False, frozen=True):
     """The arguments that are read from events other than Kineto's."""
 
-    name: Any = None
+    name: Any = None  # of a process, a thread, TensorFlow's node, or XLA's framework op
+    labels: Any = None
+    op: Any = None  # TensorFlow 1
+    task_type: Any = msgspec.field(name="Task Type", default=None)  # Ascend
+    # Our own timelines
+    type: Any = None
+    scope: Any = None
+    source: Any = None
+    step: Any = None
+    flops: Any = None
+    bytes_accessed: Any = None
+    # The stats of an XSpace
+    hlo_op: Any = None
+    hlo_module: Any = None
+    hlo_category: Any = None
+    program_id: Any = None
+    tf_op: Any = None
+    eager_op: Any = None
+    is_func: Any = None
+    step_num: Any = None
+    correlation_id: Any = None
+    device_ordinal: Any = None
+    device_offset_ps: Any = None
+    device_duration_ps: Any = None
+    long_name: Any = None
+    run_id: Any = None
+    source_stack: Any = None
+    model_flops: Any = None
 
 
 class Event(msgspec.Struct, gc=False):

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from collector.formats.chrome.repairs import close_array, repair_json
+from collector.formats.parts import NotATraceError
 from collector.model.errors import InputError, LimitError
 
 PIECE_CHARS = 1 << 20
@@ -17,15 +18,11 @@ MAX_VALUE_CHARS = 64 << 20  # of one event, and of what comes before or after th
 _EVENTS_KEY = re.compile(r'"traceEvents"\s*:\s*\[')
 # A good guess at where one event ends and the next begins. Decoding the text before it is the proof.
 _NEXT_EVENT = re.compile(r'\s*,\s*(?=\{\s*")')
-_NOT_A_TRACE = 'is not a PyTorch trace: it has no "traceEvents"; export one with torch.profiler, or give --type'
+_NOT_A_TRACE = 'is not a trace: it has no "traceEvents"; export one with torch.profiler, or give --type'
 _CUT = "ends in the middle of the trace, so it is incomplete; was the job killed while writing it?"
 
 Event = TypeVar("Event")
 Header = TypeVar("Header")
-
-
-class NotATraceError(InputError):
-    """Text that is something else altogether, rather than a damaged trace."""
 
 
 class TraceText(Generic[Event, Header]):
@@ -102,7 +99,7 @@ class TraceText(Generic[Event, Header]):
                 self._line += text.count("\n", 0, start)
                 return "", text[start:]
             if first not in "{":
-                raise NotATraceError("is not a PyTorch trace: it is not JSON in UTF-8; for another kind, give --type")
+                raise NotATraceError("is not a trace: it is not JSON in UTF-8; for another kind, give --type")
             if key := _EVENTS_KEY.search(text):
                 self._line += text.count("\n", 0, key.end())
                 return text[: key.end()], text[key.end() :]
@@ -140,7 +137,7 @@ class TraceText(Generic[Event, Header]):
         if offset := re.search(r"\(byte (\d+)\)", str(error)):
             line = self._line + piece.encode().count(b"\n", 0, int(offset[1]))
             return f"is not valid JSON near line {line}: {_cause(error)}; mend that line or export the trace again"
-        return f"has a malformed event after line {self._line}: {_cause(error)}; is it a PyTorch trace?"
+        return f"has a malformed event after line {self._line}: {_cause(error)}; is it a Chrome trace?"
 
 
 def _is_inside_event(text: str) -> bool:

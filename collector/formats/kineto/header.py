@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from collector.formats.chrome.events import BAD_NUMBER, LATEST_NS, integer
+from collector.formats.bad_times import LATEST_NS
+from collector.formats.chrome.events import BAD_NUMBER, integer
 from collector.model.errors import InputError
 from collector.model.worker_info import ProcessGroup, WorkerInfo
 

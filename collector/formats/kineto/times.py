@@ -3,8 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.formats.bad_times import clock_shift, cut_overruns, find_early, find_strays
-from collector.formats.chrome.events import LATEST_NS
+from collector.formats.bad_times import (
+    LATEST_NS,
+    clock_shift,
+    cut_overruns,
+    find_early,
+    find_strays,
+    other_clock_warning,
+)
 from collector.formats.kineto.trace import DEVICE_ROLES, HOST, LOST, Role, Trace
 from collector.wire.limits import MAX_DURATION_NS
 
@@ -64,10 +70,7 @@ class _Times:
         if len(launched):
             shift_ns = int((self.start_ns[launches] - self.start_ns[launched]).max())  # none starts before its launch
         self.start_ns[rows] += shift_ns
-        self._trace.warnings.append(
-            f"the clock of {self._trace.device_name(device)} has another origin than the host's, so its events were "
-            "moved there; their durations are as recorded"
-        )
+        self._trace.warnings.append(other_clock_warning(self._trace.device_name(device)))
 
     def lose_early(self, device: int) -> None:
         launched, launches = self._launches(self.device_rows(device))

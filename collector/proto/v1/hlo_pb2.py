@@ -14,27 +14,39 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63ollector/proto/v1/hlo.proto\x12\x0eopcollector.v1\">\n\x08HloProto\x12\x32\n\nhlo_module\x18\x01 \x01(\x0b\x32\x1e.opcollector.v1.HloModuleProto\"\x8c\x01\n\x0eHloModuleProto\x12\x39\n\x0c\x63omputations\x18\x03 \x03(\x0b\x32#.opcollector.v1.HloComputationProto\x12?\n\x11stack_frame_index\x18\x11 \x01(\x0b\x32$.opcollector.v1.StackFrameIndexProto\"P\n\x13HloComputationProto\x12\x39\n\x0cinstructions\x18\x02 \x03(\x0b\x32#.opcollector.v1.HloInstructionProto\"Q\n\x13HloInstructionProto\x12\x0c\n\x04name\x18\x01 \x01(\t\x12,\n\x08metadata\x18\x07 \x01(\x0b\x32\x1a.opcollector.v1.OpMetadata\"_\n\nOpMetadata\x12\x0f\n\x07op_name\x18\x02 \x01(\t\x12\x13\n\x0bsource_file\x18\x03 \x01(\t\x12\x13\n\x0bsource_line\x18\x04 \x01(\x05\x12\x16\n\x0estack_frame_id\x18\x0f \x01(\x05\"\xe3\x02\n\x14StackFrameIndexProto\x12\x12\n\nfile_names\x18\x01 \x03(\t\x12\x16\n\x0e\x66unction_names\x18\x02 \x03(\t\x12I\n\x0e\x66ile_locations\x18\x03 \x03(\x0b\x32\x31.opcollector.v1.StackFrameIndexProto.FileLocation\x12\x45\n\x0cstack_frames\x18\x04 \x03(\x0b\x32/.opcollector.v1.StackFrameIndexProto.StackFrame\x1aL\n\x0c\x46ileLocation\x12\x14\n\x0c\x66ile_name_id\x18\x01 \x01(\x05\x12\x18\n\x10\x66unction_name_id\x18\x02 \x01(\x05\x12\x0c\n\x04line\x18\x03 \x01(\x05\x1a?\n\nStackFrame\x12\x18\n\x10\x66ile_location_id\x18\x01 \x01(\x05\x12\x17\n\x0fparent_frame_id\x18\x02 \x01(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63ollector/proto/v1/hlo.proto\x12\x0eopcollector.v1\">\n\x08HloProto\x12\x32\n\nhlo_module\x18\x01 \x01(\x0b\x32\x1e.opcollector.v1.HloModuleProto\"\x8c\x01\n\x0eHloModuleProto\x12\x39\n\x0c\x63omputations\x18\x03 \x03(\x0b\x32#.opcollector.v1.HloComputationProto\x12?\n\x11stack_frame_index\x18\x11 \x01(\x0b\x32$.opcollector.v1.StackFrameIndexProto\"m\n\x13HloComputationProto\x12\x39\n\x0cinstructions\x18\x02 \x03(\x0b\x32#.opcollector.v1.HloInstructionProto\x12\n\n\x02id\x18\x05 \x01(\x03\x12\x0f\n\x07root_id\x18\x06 \x01(\x03\"\xdc\x03\n\x13HloInstructionProto\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06opcode\x18\x02 \x01(\t\x12)\n\x05shape\x18\x03 \x01(\x0b\x32\x1a.opcollector.v1.ShapeProto\x12,\n\x08metadata\x18\x07 \x01(\x0b\x32\x1a.opcollector.v1.OpMetadata\x12&\n\x06window\x18\x0f \x01(\x0b\x32\x16.opcollector.v1.Window\x12R\n\x1d\x63onvolution_dimension_numbers\x18\x10 \x01(\x0b\x32+.opcollector.v1.ConvolutionDimensionNumbers\x12\x1a\n\x12\x63ustom_call_target\x18\x1c \x01(\t\x12\x42\n\x15\x64ot_dimension_numbers\x18\x1e \x01(\x0b\x32#.opcollector.v1.DotDimensionNumbers\x12\n\n\x02id\x18# \x01(\x03\x12\x13\n\x0boperand_ids\x18$ \x03(\x03\x12\x1e\n\x16\x63\x61lled_computation_ids\x18& \x03(\x03\x12\x16\n\x0e\x62\x61\x63kend_config\x18+ \x01(\x0c\x12\x19\n\x11\x62\x61tch_group_count\x18: \x01(\x03\"\x87\x01\n\nShapeProto\x12\x33\n\x0c\x65lement_type\x18\x02 \x01(\x0e\x32\x1d.opcollector.v1.PrimitiveType\x12\x12\n\ndimensions\x18\x03 \x03(\x03\x12\x30\n\x0ctuple_shapes\x18\x04 \x03(\x0b\x32\x1a.opcollector.v1.ShapeProto\"9\n\x13\x44otDimensionNumbers\x12\"\n\x1alhs_contracting_dimensions\x18\x01 \x03(\x03\"\xd2\x01\n\x1b\x43onvolutionDimensionNumbers\x12&\n\x1ekernel_input_feature_dimension\x18\x03 \x01(\x03\x12\'\n\x1fkernel_output_feature_dimension\x18\x04 \x01(\x03\x12\x1d\n\x15input_batch_dimension\x18\x07 \x01(\x03\x12 \n\x18input_spatial_dimensions\x18\x0b \x03(\x03\x12!\n\x19output_spatial_dimensions\x18\x0c \x03(\x03\"=\n\x06Window\x12\x33\n\ndimensions\x18\x01 \x03(\x0b\x32\x1f.opcollector.v1.WindowDimension\"t\n\x0fWindowDimension\x12\x0c\n\x04size\x18\x01 \x01(\x03\x12\x0e\n\x06stride\x18\x02 \x01(\x03\x12\x13\n\x0bpadding_low\x18\x03 \x01(\x03\x12\x17\n\x0fwindow_dilation\x18\x05 \x01(\x03\x12\x15\n\rbase_dilation\x18\x06 \x01(\x03\"_\n\nOpMetadata\x12\x0f\n\x07op_name\x18\x02 \x01(\t\x12\x13\n\x0bsource_file\x18\x03 \x01(\t\x12\x13\n\x0bsource_line\x18\x04 \x01(\x05\x12\x16\n\x0estack_frame_id\x18\x0f \x01(\x05\"\xe3\x02\n\x14StackFrameIndexProto\x12\x12\n\nfile_names\x18\x01 \x03(\t\x12\x16\n\x0e\x66unction_names\x18\x02 \x03(\t\x12I\n\x0e\x66ile_locations\x18\x03 \x03(\x0b\x32\x31.opcollector.v1.StackFrameIndexProto.FileLocation\x12\x45\n\x0cstack_frames\x18\x04 \x03(\x0b\x32/.opcollector.v1.StackFrameIndexProto.StackFrame\x1aL\n\x0c\x46ileLocation\x12\x14\n\x0c\x66ile_name_id\x18\x01 \x01(\x05\x12\x18\n\x10\x66unction_name_id\x18\x02 \x01(\x05\x12\x0c\n\x04line\x18\x03 \x01(\x05\x1a?\n\nStackFrame\x12\x18\n\x10\x66ile_location_id\x18\x01 \x01(\x05\x12\x17\n\x0fparent_frame_id\x18\x02 \x01(\x05*\xf0\x02\n\rPrimitiveType\x12\x1a\n\x16PRIMITIVE_TYPE_INVALID\x10\x00\x12\x08\n\x04PRED\x10\x01\x12\x06\n\x02S8\x10\x02\x12\x07\n\x03S16\x10\x03\x12\x07\n\x03S32\x10\x04\x12\x07\n\x03S64\x10\x05\x12\x06\n\x02U8\x10\x06\x12\x07\n\x03U16\x10\x07\x12\x07\n\x03U32\x10\x08\x12\x07\n\x03U64\x10\t\x12\x07\n\x03\x46\x31\x36\x10\n\x12\x07\n\x03\x46\x33\x32\x10\x0b\x12\x07\n\x03\x46\x36\x34\x10\x0c\x12\t\n\x05TUPLE\x10\r\x12\x07\n\x03\x43\x36\x34\x10\x0f\x12\x08\n\x04\x42\x46\x31\x36\x10\x10\x12\x08\n\x04\x43\x31\x32\x38\x10\x12\x12\n\n\x06\x46\x38\x45\x35M2\x10\x13\x12\x0c\n\x08\x46\x38\x45\x34M3FN\x10\x14\x12\x06\n\x02S4\x10\x15\x12\x06\n\x02U4\x10\x16\x12\x11\n\rF8E4M3B11FNUZ\x10\x17\x12\x0e\n\nF8E5M2FNUZ\x10\x18\x12\x0e\n\nF8E4M3FNUZ\x10\x19\x12\x06\n\x02S2\x10\x1a\x12\x06\n\x02U2\x10\x1b\x12\n\n\x06\x46\x38\x45\x34M3\x10\x1c\x12\n\n\x06\x46\x38\x45\x33M4\x10\x1d\x12\x06\n\x02S1\x10\x1e\x12\x06\n\x02U1\x10\x1f\x12\x0c\n\x08\x46\x34\x45\x32M1FN\x10 \x12\r\n\tF8E8M0FNU\x10!b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'collector.proto.v1.hlo_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_PRIMITIVETYPE']._serialized_start=1892
+  _globals['_PRIMITIVETYPE']._serialized_end=2260
   _globals['_HLOPROTO']._serialized_start=48
   _globals['_HLOPROTO']._serialized_end=110
   _globals['_HLOMODULEPROTO']._serialized_start=113
   _globals['_HLOMODULEPROTO']._serialized_end=253
   _globals['_HLOCOMPUTATIONPROTO']._serialized_start=255
-  _globals['_HLOCOMPUTATIONPROTO']._serialized_end=335
-  _globals['_HLOINSTRUCTIONPROTO']._serialized_start=337
-  _globals['_HLOINSTRUCTIONPROTO']._serialized_end=418
-  _globals['_OPMETADATA']._serialized_start=420
-  _globals['_OPMETADATA']._serialized_end=515
-  _globals['_STACKFRAMEINDEXPROTO']._serialized_start=518
-  _globals['_STACKFRAMEINDEXPROTO']._serialized_end=873
-  _globals['_STACKFRAMEINDEXPROTO_FILELOCATION']._serialized_start=732
-  _globals['_STACKFRAMEINDEXPROTO_FILELOCATION']._serialized_end=808
-  _globals['_STACKFRAMEINDEXPROTO_STACKFRAME']._serialized_start=810
-  _globals['_STACKFRAMEINDEXPROTO_STACKFRAME']._serialized_end=873
+  _globals['_HLOCOMPUTATIONPROTO']._serialized_end=364
+  _globals['_HLOINSTRUCTIONPROTO']._serialized_start=367
+  _globals['_HLOINSTRUCTIONPROTO']._serialized_end=843
+  _globals['_SHAPEPROTO']._serialized_start=846
+  _globals['_SHAPEPROTO']._serialized_end=981
+  _globals['_DOTDIMENSIONNUMBERS']._serialized_start=983
+  _globals['_DOTDIMENSIONNUMBERS']._serialized_end=1040
+  _globals['_CONVOLUTIONDIMENSIONNUMBERS']._serialized_start=1043
+  _globals['_CONVOLUTIONDIMENSIONNUMBERS']._serialized_end=1253
+  _globals['_WINDOW']._serialized_start=1255
+  _globals['_WINDOW']._serialized_end=1316
+  _globals['_WINDOWDIMENSION']._serialized_start=1318
+  _globals['_WINDOWDIMENSION']._serialized_end=1434
+  _globals['_OPMETADATA']._serialized_start=1436
+  _globals['_OPMETADATA']._serialized_end=1531
+  _globals['_STACKFRAMEINDEXPROTO']._serialized_start=1534
+  _globals['_STACKFRAMEINDEXPROTO']._serialized_end=1889
+  _globals['_STACKFRAMEINDEXPROTO_FILELOCATION']._serialized_start=1748
+  _globals['_STACKFRAMEINDEXPROTO_FILELOCATION']._serialized_end=1824
+  _globals['_STACKFRAMEINDEXPROTO_STACKFRAME']._serialized_start=1826
+  _globals['_STACKFRAMEINDEXPROTO_STACKFRAME']._serialized_end=1889
 # @@protoc_insertion_point(module_scope)

@@ -1,0 +1,76 @@
+"""The kinds of file that are read. A new one is a reader and a line in `FILE_TYPES`."""
+
+import pkgutil
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    from collector.formats.content import Content
+    from collector.formats.parts import Part
+
+Reader = Callable[["TraceFile", "Content"], "list[Part]"]
+
+
+@dataclass(frozen=True, slots=True)
+class FileType:
+    """`name` is the value of `--type`.
+
+    `pattern` is searched in a file's name without `.gz`, and what it matches is no part of the file's stem.
+    `reader` names a `Reader` within this package. It is imported when it is needed, so that commands start quickly.
+    A file is skipped if one with the same stem and the type `repeats` lies beside it.
+    A file is also read whenever one of the type `describes` is read from its folder.
+    """
+
+    name: str
+    pattern: str
+    reader: str
+    repeats: str = ""
+    describes: str = ""
+
+    def load_reader(self) -> Reader:
+        return cast(Reader, pkgutil.resolve_name(f"{__package__}.{self.reader}"))
+
+
+# TensorBoard's handler puts the time after the worker's name.
+CHROME_TRACE = FileType(
+    "pytorch", r"((\.[0-9]{9,})?\.pt)?(\.trace)?\.json$", "chrome.files:read_chrome_trace", repeats="xplane"
+)
+
+# The first pattern that matches decides.
+FILE_TYPES = (
+    FileType("xplane", r"\.xplane\.pb$", "xla.files:read_xplane"),
+    FileType("profile", r"\.profile\.pb$", "tfprof.files:read_profile_proto"),
+    FileType("op-metrics", r"\.op_metrics\.pb$", "xla.files:read_op_metrics", repeats="profile"),
+    CHROME_TRACE,
+    FileType("run-metadata", r"^(?=run_meta)", "tfprof.files:read_run_meta"),
+    FileType("graph", r"^(?=graph\.pb(txt)?$)", "tfprof.files:read_graph", describes="run-metadata"),
+    FileType("op-log", r"^(?=op_log|tfprof_log)", "tfprof.files:read_op_log", describes="run-metadata"),
+)
+TYPE_NAMES = ", ".join(file_type.name for file_type in FILE_TYPES)
+
+
+@dataclass(frozen=True, slots=True)
+class TraceFile:
+    """`named` says that the user gave this very path, rather than a folder above it."""
+
+    path: Path
+    type: FileType
+    named: bool
+
+    @property
+    def stem(self) -> str:
+        """The name without the suffixes that tell the type."""
+        name = plain_name(self.path)
+        return re.sub(self.type.pattern, "", name, flags=re.IGNORECASE) or name
+
+
+def type_by_name(path: Path) -> FileType | None:
+    name = plain_name(path)
+    return next((known for known in FILE_TYPES if re.search(known.pattern, name, re.IGNORECASE)), None)
+
+
+def plain_name(path: Path) -> str:
+    return path.stem if path.suffix.lower() == ".gz" else path.name
