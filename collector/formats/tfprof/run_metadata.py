@@ -48,6 +48,8 @@ def read_run_metadata(
         if timed := _with_true_times(events):
             batches.append(node_events(device, step_id, timed))
         lost += len(events) - len(timed)
+    if lost and not batches:
+        raise InputError("the times of all the RunMetadata's events are negative or out of range; record it again")
     if not batches:
         raise InputError("the RunMetadata has no step stats; run the step with trace_level=FULL_TRACE")
     for warning in lost_warnings(lost):

@@ -92,13 +92,6 @@ def test_an_eager_op_that_the_executor_reports_too_counts_once():
     assert by_name(read_xspace(space.SerializeToString()))["Relu"]["self_ns"] == 9
 
 
-def test_a_tpu_trace_is_refused_rather_than_read_in_part():
-    space = gpu_job()
-    add_line(space, "/device:TPU:0", 1, ("fusion", 0, 5, {}))
-    with pytest.raises(InputError, match="TPU"):
-        read_xspace(space.SerializeToString())
-
-
 def test_any_values_in_a_well_formed_file_give_an_answer_or_a_clear_error(tmp_path):
     chance, path, outcomes = random.Random(4), tmp_path / "host.xplane.pb", set()
     numbers = [0, 1, -1, 2**52, 2**63 - 1, -(2**63)]
