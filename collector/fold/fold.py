@@ -8,11 +8,12 @@ from collector.fold.counters import SeriesBudget
 from collector.fold.recent import Origin, Recent
 from collector.fold.run_state import Bounds, RunState
 from collector.model.events import StepId
+from collector.model.finding_log import FindingLog
 from collector.model.ops import Op, shared_stack
 from collector.model.recording import Recording
 from collector.proto.v1.batch_pb2 import Batch, Sequence
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
-from collector.proto.v1.journal_pb2 import Deletion, Record
+from collector.proto.v1.journal_pb2 import Deletion, Presence, Record
 from collector.wire import calls
 from collector.wire.batches import decode, decode_op
 from collector.wire.limits import Limits
@@ -96,6 +97,11 @@ class Fold:
             case "sampling" if record.sampling.run in self.runs:
                 run = self.runs[record.sampling.run]
                 run.settings = run.settings.sampling(record.sampling)
+            case "presence" if record.presence.run in self.runs:
+                self._presence(record.presence, record.arrival_ns)
+            case "findings" if record.findings.run in self.runs:
+                log = FindingLog(record.arrival_ns, record.findings.SerializeToString(deterministic=True))
+                self.runs[record.findings.run].finding_log = log
             case "deletion":
                 self._delete(record.deletion)
             case "limits":
@@ -126,7 +132,9 @@ class Fold:
             return False
         known_streams = len(worker.streams)
         worker.mark_seen(message.sequence)
-        run.streams += len(worker.streams) - known_streams
+        if len(worker.streams) > known_streams:
+            run.streams += 1
+            worker.note_new_stream(arrival_ns)
         run.changed_ns = worker.counts.last_seen_ns = max(arrival_ns, run.changed_ns + 1)
         return True
 
@@ -139,6 +147,12 @@ class Fold:
         self._add(batch.run, decode(batch), batch.sequence.stream, arrival_ns)
         if batch.HasField("idle"):
             worker.note_idle(batch.idle, arrival_ns)
+
+    def _presence(self, presence: Presence, arrival_ns: int) -> None:
+        run = self.runs[presence.run]
+        worker = run.workers.get(presence.worker)
+        if worker and worker.note_presence(presence, arrival_ns):
+            run.changed_ns = max(arrival_ns, run.changed_ns + 1)
 
     def _one_op(self, call: RecordOneOpRequest) -> None:
         key, run = (call.run, call.worker), self.runs[call.run]
@@ -159,8 +173,9 @@ class Fold:
         self._settle(call.run, call.worker)
         stream, step = self._step_of(call)
         self._add(call.run, Recording(call.worker, steps=[calls.step_done(call, step)]), stream, arrival_ns)
+        worker = self.runs[call.run].workers[call.worker]
+        worker.counts.live = True
         if not stream:
-            worker = self.runs[call.run].workers[call.worker]
             worker.next_index = max(worker.next_index, step.ordinal + 1)
 
     def _step_of(self, call: RecordOneOpRequest | StepDoneRequest) -> tuple[int, StepId]:

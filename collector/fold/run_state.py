@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from collector.fold.op_table import UNDEFINED, OpTable
 from collector.fold.recent import Origin, Recent
 from collector.fold.worker_state import WorkerState
 from collector.model.events import EventBatch
+from collector.model.finding_log import FindingLog
 from collector.model.history.op_vitals import exposed_ns
 from collector.model.ops import OTHER, Kind, Op
 from collector.model.profile import Profile, WorkerEvents
@@ -53,6 +54,7 @@ class RunState:
     vitals: dict[str, Summary] = field(default_factory=dict)  # the names that found room
     vital_left_out: str = ""  # the latest that found none
     stacks: dict[int, StackNode] = field(default_factory=dict)
+    finding_log: FindingLog = field(default_factory=FindingLog)
 
     def profile(self) -> Profile:
         """Without the tiers on disk. Costs time for each core, not for each op."""
@@ -63,7 +65,8 @@ class RunState:
             notes.append(f"the run has more ops than max_ops_per_run; the rest count under {ops[OTHER.id].name!r}")
         if self.vital_left_out:
             notes.append(f"the run has more than {MAX_VITALS} vitals, so some are left out: {self.vital_left_out!r}")
-        return Profile(ops, workers, self.step_numbers.copy(), stacks=self.stacks, notes=tuple(notes))
+        numbers = self.step_numbers.copy()
+        return Profile(ops, workers, numbers, stacks=self.stacks, notes=tuple(notes), finding_log=self.finding_log)
 
     def worker(self, name: str, bounds: Bounds) -> WorkerState:
         if name not in self.workers:
@@ -98,7 +101,7 @@ class RunState:
         if recording.info:
             worker.info = recording.info
         if recording.pulse:
-            worker.pulse = replace(recording.pulse, arrival_ns=origin.arrival_ns)
+            worker.note_pulse(recording.pulse, origin.arrival_ns)
 
     def define(self, ops: Iterable[Op], bounds: Bounds) -> None:
         if self.table.define(ops, bounds.max_ops, lambda op_type: self.counters.series_of(op_type, bounds.series)):

@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.model.events import StepId
-from collector.model.profile import StepCounts, Worker
+from collector.model.profile import Death, StepCounts, Worker
 from collector.model.pulses import Pulse
 from collector.model.ranges import Ranges
 from collector.model.recording import CoreSpec, Step
 from collector.model.totals import Totals, contains, same_ids, union
 from collector.model.worker_info import WorkerInfo
 from collector.proto.v1.batch_pb2 import Idle, Sequence
+from collector.proto.v1.journal_pb2 import Presence
 
 _MAX_STEP_RANGES = 64
 
@@ -53,6 +54,8 @@ class WorkerState:
     step_numbers: Ranges = field(default_factory=Ranges)
     info: WorkerInfo = field(default_factory=WorkerInfo)
     pulse: Pulse | None = None  # the latest
+    connection: int = 0  # see `Presence` in journal.proto
+    possible_death: Death = field(default_factory=Death)  # it was one if a new stream follows, and no older one
 
     def frozen(self) -> Worker:
         return Worker(
@@ -86,12 +89,43 @@ class WorkerState:
 
     def note_idle(self, idle: Idle, arrival_ns: int) -> None:
         counts = self.counts
-        after_step = idle.after_step if idle.HasField("after_step") else -1
-        if after_step != counts.last_step:
+        if idle.HasField("after_step"):
+            is_current = idle.after_step == counts.last_step
+        else:
+            is_current = counts.began_ns > counts.last_step_ns or counts.last_step < 0
+        if not is_current:
             return  # a step has finished since
         counts.closed = idle.closed
         counts.error = idle.error if idle.closed else ""
         counts.waiting_since_ns = 0 if idle.closed else arrival_ns
+
+    def note_new_stream(self, arrival_ns: int) -> None:
+        self.counts.began_ns = arrival_ns
+        if self.possible_death.at_ns >= self.counts.last_seen_ns:
+            self.counts.earlier_death = self.possible_death
+
+    def note_pulse(self, pulse: Pulse, arrival_ns: int) -> None:
+        settled_ns = arrival_ns
+        if self.pulse and (self.pulse.after_step, self.pulse.groups) == (pulse.after_step, pulse.groups):
+            settled_ns = self.pulse.settled_ns
+        self.pulse = replace(pulse, arrival_ns=arrival_ns, settled_ns=settled_ns)
+
+    def note_presence(self, presence: Presence, arrival_ns: int) -> bool:
+        """Returns whether the worker has vanished, or has come back."""
+        counts = self.counts
+        had_vanished = bool(counts.vanished_ns)
+        if presence.connected:
+            if self.connection not in (0, presence.connection):
+                if counts.vanished_ns or counts.error:
+                    at_ns = max(counts.vanished_ns, counts.last_seen_ns)
+                    self.possible_death = Death(at_ns, counts.last_step, counts.error)
+                counts.closed, counts.error = False, ""
+            self.connection = presence.connection
+            counts.live, counts.connected_ns, counts.vanished_ns = True, arrival_ns, 0
+        elif presence.connection == self.connection:
+            counts.connected_ns = 0
+            counts.vanished_ns = 0 if counts.closed else arrival_ns
+        return bool(counts.vanished_ns) != had_vanished
 
     def open_step(self, stream: int, step: StepId, remembered: int) -> OpenStep:
         key = f"{stream:x}.{step.ordinal}"

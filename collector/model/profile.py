@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from collector.model.events import EventBatch
+from collector.model.finding_log import FindingLog
 from collector.model.history.op_windows import OpWindow, merge_windows
 from collector.model.history.sample_rows import SampleRows, join_samples
 from collector.model.history.steps import StepRows, merge_steps, worker_key
@@ -22,6 +23,15 @@ V = TypeVar("V")
 
 LIVE_NS = 60 * 10**9
 """A worker or a run counts as live for this long after its last data."""
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Death:
+    """The end of a process that did not close in good order. Without an `error` it vanished."""
+
+    at_ns: int = 0
+    last_step: int = -1
+    error: str = ""
 
 
 @dataclass(slots=True)
@@ -42,6 +52,11 @@ class StepCounts:
     waiting_since_ns: int = 0  # when it said that it lives, though the step after `last_step` is overdue
     closed: bool = False  # its client was closed after `last_step`
     error: str = ""  # with `closed`: the exception that ended its process, if one did
+    live: bool = False  # its data came from a running process, and not from a file
+    began_ns: int = 0  # when its latest stream first sent something
+    connected_ns: int = 0  # when its client connected; 0 if that connection has ended
+    vanished_ns: int = 0  # when its connection ended, if its client was not closed and has not come back
+    earlier_death: Death = field(default_factory=Death)  # the latest after which it was started again
 
     def merge(self, other: "StepCounts") -> "StepCounts":
         last_step_ns, last_step = max((self.last_step_ns, self.last_step), (other.last_step_ns, other.last_step))
@@ -60,6 +75,11 @@ class StepCounts:
             waiting_since_ns=max(self.waiting_since_ns, other.waiting_since_ns),
             closed=self.closed or other.closed,
             error=max(self.error, other.error),
+            live=self.live or other.live,
+            began_ns=max(self.began_ns, other.began_ns),
+            connected_ns=max(self.connected_ns, other.connected_ns),
+            vanished_ns=max(self.vanished_ns, other.vanished_ns),
+            earlier_death=max(self.earlier_death, other.earlier_death),
         )
 
 
@@ -121,6 +141,7 @@ class Profile:
     partial: bool = False
     stacks: Mapping[int, StackNode] = field(default_factory=dict)
     stack_history: SampleRows = field(default_factory=SampleRows)
+    finding_log: FindingLog = field(default_factory=FindingLog)
 
     def op(self, op_id: int) -> Op:
         """The op's definition, or a stand-in while there is none."""
@@ -179,6 +200,7 @@ def merge_profiles(profiles: Iterable[Profile]) -> Profile:
         partial=any(part.partial for part in parts),
         stacks={stack_id: node for part in parts for stack_id, node in part.stacks.items()},
         stack_history=join_samples(part.stack_history for part in parts),
+        finding_log=max((part.finding_log for part in parts), default=FindingLog()),
     )
 
 

@@ -27,7 +27,7 @@ class GroupProgress:
 
 @dataclass(frozen=True, slots=True)
 class Pulse:
-    """`arrival_ns` does not travel: the fold sets it, by the daemon's clock."""
+    """The last two fields do not travel: the fold sets them, by the daemon's clock."""
 
     after_step: int | None = None
     overdue: bool = False
@@ -38,3 +38,4 @@ class Pulse:
     threads: tuple[ThreadStack, ...] = ()
     groups: tuple[GroupProgress, ...] = ()
     arrival_ns: int = 0
+    settled_ns: int = 0  # when the first pulse arrived that had this `after_step` and these `groups`

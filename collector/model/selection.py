@@ -301,6 +301,6 @@ def _counts(rows: StepRows, profile: Profile, last: int) -> dict[str, StepCounts
     for place, key in enumerate(keys.tolist()):
         own = profile.workers[names[key]].counts
         if own.last_step > last:  # how it ended, or waits now, is not part of the selection
-            own = replace(own, last_step=last, waiting_since_ns=0, error="")
+            own = replace(own, last_step=last, waiting_since_ns=0, error="", connected_ns=0, vanished_ns=0)
         counts[names[key]] = replace(own, **{name: values[place] for name, values in sums.items()})
     return counts

@@ -4,10 +4,13 @@ isort:skip_file
 The records of the daemon's journal. A stored format, not part of the API: the daemon's state is a fold over these."""
 
 import builtins
+import collections.abc
 import collector.proto.v1.admin_pb2
 import collector.proto.v1.batch_pb2
+import collector.proto.v1.findings_pb2
 import collector.proto.v1.ingest_pb2
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.message
 import typing
 
@@ -26,6 +29,8 @@ class Record(google.protobuf.message.Message):
     DELETION_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
     DEFINITIONS_FIELD_NUMBER: builtins.int
+    PRESENCE_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
     arrival_ns: builtins.int
     """On the daemon's clock. The fold reads no other time."""
     @property
@@ -46,6 +51,10 @@ class Record(google.protobuf.message.Message):
     def definitions(self) -> collector.proto.v1.batch_pb2.Batch:
         """In a cluster: tells every partition of a run and its ops. Only `run` and `ops` are set."""
 
+    @property
+    def presence(self) -> global___Presence: ...
+    @property
+    def findings(self) -> global___FindingLog: ...
     def __init__(
         self,
         *,
@@ -58,12 +67,94 @@ class Record(google.protobuf.message.Message):
         deletion: global___Deletion | None = ...,
         limits: global___FoldLimits | None = ...,
         definitions: collector.proto.v1.batch_pb2.Batch | None = ...,
+        presence: global___Presence | None = ...,
+        findings: global___FindingLog | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["batch", b"batch", "body", b"body", "definitions", b"definitions", "deletion", b"deletion", "limits", b"limits", "one_op", b"one_op", "sampling", b"sampling", "settings", b"settings", "step_done", b"step_done"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["arrival_ns", b"arrival_ns", "batch", b"batch", "body", b"body", "definitions", b"definitions", "deletion", b"deletion", "limits", b"limits", "one_op", b"one_op", "sampling", b"sampling", "settings", b"settings", "step_done", b"step_done"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["batch", "one_op", "step_done", "settings", "sampling", "deletion", "limits", "definitions"] | None: ...
+    def HasField(self, field_name: typing.Literal["batch", b"batch", "body", b"body", "definitions", b"definitions", "deletion", b"deletion", "findings", b"findings", "limits", b"limits", "one_op", b"one_op", "presence", b"presence", "sampling", b"sampling", "settings", b"settings", "step_done", b"step_done"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["arrival_ns", b"arrival_ns", "batch", b"batch", "body", b"body", "definitions", b"definitions", "deletion", b"deletion", "findings", b"findings", "limits", b"limits", "one_op", b"one_op", "presence", b"presence", "sampling", b"sampling", "settings", b"settings", "step_done", b"step_done"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["batch", "one_op", "step_done", "settings", "sampling", "deletion", "limits", "definitions", "presence", "findings"] | None: ...
 
 global___Record = Record
+
+@typing.final
+class Presence(google.protobuf.message.Message):
+    """A worker's client has connected, or its connection has ended. Ignored for a worker that has sent no data."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    WORKER_FIELD_NUMBER: builtins.int
+    CONNECTION_FIELD_NUMBER: builtins.int
+    CONNECTED_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    worker: builtins.str
+    connection: builtins.int
+    """Chosen at random. The end of a connection may be noticed only after the next one has begun."""
+    connected: builtins.bool
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        worker: builtins.str = ...,
+        connection: builtins.int = ...,
+        connected: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["connected", b"connected", "connection", b"connection", "run", b"run", "worker", b"worker"]) -> None: ...
+
+global___Presence = Presence
+
+@typing.final
+class FindingLog(google.protobuf.message.Message):
+    """The findings that a run has had. It replaces the log before it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
+    GOODPUT_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    goodput: builtins.float
+    """The share of the run's wall time that went to productive steps, when the log was written."""
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LoggedFinding]: ...
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        findings: collections.abc.Iterable[global___LoggedFinding] | None = ...,
+        goodput: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_goodput", b"_goodput", "goodput", b"goodput"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_goodput", b"_goodput", "findings", b"findings", "goodput", b"goodput", "run", b"run"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_goodput", b"_goodput"]) -> typing.Literal["goodput"] | None: ...
+
+global___FindingLog = FindingLog
+
+@typing.final
+class LoggedFinding(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FINDING_FIELD_NUMBER: builtins.int
+    OPENED_NS_FIELD_NUMBER: builtins.int
+    ENDED_NS_FIELD_NUMBER: builtins.int
+    opened_ns: builtins.int
+    """On the daemon's clock. The second is 0 while the finding is open."""
+    ended_ns: builtins.int
+    @property
+    def finding(self) -> collector.proto.v1.findings_pb2.Finding:
+        """As it was seen last."""
+
+    def __init__(
+        self,
+        *,
+        finding: collector.proto.v1.findings_pb2.Finding | None = ...,
+        opened_ns: builtins.int = ...,
+        ended_ns: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["finding", b"finding"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ended_ns", b"ended_ns", "finding", b"finding", "opened_ns", b"opened_ns"]) -> None: ...
+
+global___LoggedFinding = LoggedFinding
 
 @typing.final
 class SamplingChange(google.protobuf.message.Message):

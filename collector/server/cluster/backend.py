@@ -229,7 +229,7 @@ class _OwnRuns(Mapping[str, RunState]):
         if not self._at_home(name):
             raise KeyError(name)
         overview = self.overviews.get(name) or RunState(changed_ns=known.changed_ns)
-        return replace(overview, settings=known.settings)
+        return replace(overview, settings=known.settings, finding_log=known.finding_log)
 
     def __iter__(self) -> Iterator[str]:
         return filter(self._at_home, self._shard.known_runs)

@@ -41,6 +41,11 @@ class Writer:
     async def append(self, records: Sequence[Record]) -> None:
         """The records are all of one worker, or all concern a whole run. Raises StorageError."""
         kind = records[0].WhichOneof("body") or ""
+        if kind == "presence":  # it must not announce a run that was deleted
+            presence = records[0].presence
+            journal = self._journals[partition_of(presence.run, presence.worker, len(self._journals))]
+            await journal.append([records[0].SerializeToString()])
+            return
         if kind not in _OF_A_WORKER:
             await self._broadcast(records)
             return

@@ -19,6 +19,7 @@ from collector.proto.v1.journal_pb2 import Record
 from collector.server.engine import Engine
 from collector.server.errors import UnavailableError
 from collector.server.ingest.intake import Intake
+from collector.server.ingest.presence import Attendance
 from collector.wire import validation
 from collector.wire.batches import cut
 from collector.wire.limits import FORMAT
@@ -28,6 +29,7 @@ _UNSENT_ACKS = 32  # of one stream; past that it is not read, so a client that r
 
 class IngestService(IngestServicer):
     def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._intake, self._limits = Intake(engine), engine.settings.limits
 
     async def RecordOneOp(self, request: pb.RecordOneOpRequest, context: Any) -> pb.Receipt:
@@ -56,9 +58,11 @@ class IngestService(IngestServicer):
         """Reads ahead of its acks, so that one stream's batches can share a group commit."""
         acks: asyncio.Queue[asyncio.Task[pb.Ack] | None] = asyncio.Queue()
         room = asyncio.Semaphore(_UNSENT_ACKS)
+        attendance = Attendance(self._engine)
 
         async def read() -> None:
             async for batch in request_iterator:
+                await attendance.note_batch(batch)
                 await room.acquire()
                 turn = self._intake.turn(batch.run)
                 await turn.acquire()
@@ -70,12 +74,15 @@ class IngestService(IngestServicer):
         reading.add_done_callback(lambda _: acks.put_nowait(None))
         try:
             while ack := await acks.get():
-                yield await ack
+                answer = await ack
+                await attendance.note_ack(answer)
+                yield answer
                 room.release()
             await reading
         except DecodeError:
             raise InputError("a message of the stream is not a Batch") from None
         finally:
+            attendance.note_end()
             unfinished = [reading, *filter(None, (acks.get_nowait() for _ in range(acks.qsize())))]
             for task in unfinished:
                 task.cancel()
