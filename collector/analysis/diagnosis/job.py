@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
 
+from collector.analysis.diagnosis.steps.table import StepTable
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.run_settings import RunSettings
 
@@ -18,6 +20,10 @@ class Job:
     settings: RunSettings | None = None
     load_events: Callable[[Collection[str]], tuple[WorkerEvents, ...]] | None = None
     """Without it, the events are those of the profile."""
+
+    @cached_property
+    def table(self) -> StepTable:
+        return StepTable.of(self.profile)
 
     def events_of(self, workers: Collection[str]) -> tuple[WorkerEvents, ...]:
         """The retained events of a few workers. A daemon reads them from disk."""

@@ -1,0 +1,59 @@
+"""How long the steps would have taken with other own times: the what-if analysis behind a finding's share."""
+
+import numpy as np
+
+from collector.analysis.diagnosis.steps.arrays import Values, highest, low_medians, means, median
+from collector.analysis.diagnosis.steps.table import StepTable
+
+
+def saved_ns(table: StepTable, own_ns: Values, fixed_ns: Values) -> Values:
+    """By column, how much shorter a step is if the workers' own times are `fixed_ns` and not `own_ns`."""
+    overlap = _overlap(table)
+    saved: Values = _critical_ns(table, own_ns, overlap) - _critical_ns(table, fixed_ns, overlap)
+    return saved
+
+
+def slow_worker_wait_ns(table: StepTable) -> Values:
+    """By column, how much shorter a step is if no worker is slower than the median of its peers."""
+    return saved_ns(table, table.own_ns, np.minimum(table.own_ns, typical_ns(table, table.own_ns)))
+
+
+def typical_ns(table: StepTable, own_ns: Values) -> Values:
+    """For each worker and column, the time of its median peer. Of two, that is the quicker."""
+    return table.among_peers(own_ns, lambda rows: low_medians(rows, axis=0))
+
+
+def share_of(table: StepTable, lost_ns: Values, columns: slice = slice(None)) -> float:
+    """The part of the wall time of some columns that a loss takes, which is given for a step of each column."""
+    lost_ns, run_ns, steps = lost_ns[columns], table.run_ns[columns], table.steps[columns]
+    known = ~np.isnan(lost_ns + run_ns)
+    wall_ns = float(run_ns[known] @ steps[known])
+    if not wall_ns:
+        return 0.0
+    return min(max(float(lost_ns[known] @ steps[known]) / wall_ns, 0.0), 1.0)
+
+
+def _critical_ns(table: StepTable, own_ns: Values, overlap: float) -> Values:
+    """The own time that a step has to wait for. Transfers come on top of it, whatever the own times are."""
+    if not table.has_waits:
+        return means(own_ns, axis=0)
+    if not table.peers.in_pipeline:
+        return highest(own_ns, axis=0)
+    longest, others = _stages_ns(table, own_ns)
+    return longest + (1 - overlap) * others
+
+
+def _overlap(table: StepTable) -> float:
+    """The part of the other stages' work that runs beside the longest stage's: (m - 1) / m with m microbatches."""
+    if not table.peers.in_pipeline:
+        return 1.0
+    longest, others = _stages_ns(table, table.own_ns)
+    exposed = median((table.run_ns - longest) / np.maximum(others, 1))
+    return 1 - float(np.clip(np.nan_to_num(exposed), 0, 1))
+
+
+def _stages_ns(table: StepTable, own_ns: Values) -> tuple[Values, Values]:
+    """By column, the longest stage and the sum of the others. A stage is as slow as its slowest worker."""
+    stages = np.array([highest(own_ns[members], axis=0) for members in table.peers.sets])
+    longest = stages.max(axis=0)
+    return longest, stages.sum(axis=0) - longest
