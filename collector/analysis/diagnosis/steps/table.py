@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from collector.analysis.diagnosis.steps.arrays import Mask, Places, Values, means, medians
 from collector.analysis.diagnosis.steps.peers import Peers, peers_of
 from collector.model.history.op_vitals import DEVICE, HOST, op_vital, with_derived_vitals
-from collector.model.history.steps import StepRows, worker_key
+from collector.model.history.steps import StepRows, merge_steps, worker_key
 from collector.model.ops import Kind
 from collector.model.profile import Profile
 from collector.model.text import natural_order
@@ -44,7 +44,7 @@ class StepTable:
     def of(cls, profile: Profile) -> "StepTable":
         names = tuple(sorted(profile.workers, key=natural_order))
         peers = peers_of([profile.workers[name].info for name in names])
-        rows = with_derived_vitals(current_steps(profile.steps))
+        rows = with_derived_vitals(_in_common_windows(current_steps(profile.steps)))
         if not len(rows):
             return cls(names, peers, rows, np.zeros((len(names), 0), np.intp), np.zeros(0))
 
@@ -63,7 +63,7 @@ class StepTable:
 
     def __len__(self) -> int:
         """The number of columns."""
-        return self.cells.shape[1]
+        return int(self.cells.shape[1])
 
     def take(self, columns: slice | NDArray[Any]) -> "StepTable":
         return replace(self, cells=self.cells[:, columns], _vitals={})
@@ -191,16 +191,35 @@ def current_steps(rows: StepRows) -> StepRows:
     return rows[current]
 
 
+def _in_common_windows(rows: StepRows) -> StepRows:
+    """History sums up the rows that arrived first, so one worker may have single steps where another has a window."""
+    is_old = rows["index"] < 0
+    if not is_old.any():
+        return rows
+    step, profiled = rows["step"], rows["profiled"]
+    ends = np.array([rows["last_step"][is_old & (profiled == flag)].max(initial=-1) for flag in (0, 1)])
+    is_old |= step <= ends[profiled]
+
+    # A window's width is a power of two. All its rows get the first step that any of them has.
+    shift = int((step ^ rows["last_step"]).max()).bit_length()
+    windows, window = np.unique(step[is_old] >> shift, return_inverse=True)
+    firsts = np.full(len(windows), step.max())
+    np.minimum.at(firsts, window, step[is_old])
+    step = step.copy()
+    step[is_old] = firsts[window]
+
+    index = np.where(is_old, -1 - profiled, rows["index"])
+    return merge_steps([rows.with_columns(step=step, index=index, stream=rows["stream"] * ~is_old)])
+
+
 def _columns_by_number(rows: StepRows) -> Places:
     """A column for each single step's number, and for each window one of its profiled and one of its other steps."""
-    step, is_window = rows["step"], rows["index"] < 0
-    if not is_window.any():
-        return np.unique(step, return_inverse=True)[1]
-
-    shift = int((step ^ rows["last_step"]).max()).bit_length()
-    numbers, place = np.unique(np.where(is_window, step >> shift << shift, step), return_inverse=True)
-    sort_of_row = np.where(is_window, rows["profiled"], 2)
-    return np.unique(np.ravel_multi_index((place, sort_of_row), (len(numbers), 3)), return_inverse=True)[1]
+    numbers, place = np.unique(rows["step"], return_inverse=True)
+    sort_of_row = np.where(rows["index"] < 0, rows["profiled"], 2)
+    is_used = np.zeros((len(numbers), 3), bool)
+    is_used[place, sort_of_row] = True
+    column: Places = (np.cumsum(is_used).reshape(is_used.shape) - 1)[place, sort_of_row]
+    return column
 
 
 def _share_their_numbers(worker: Places, column: Places) -> bool:

@@ -23,7 +23,8 @@ def test_own_time_is_the_step_less_its_wait():
 
 def test_old_steps_are_columns_of_means():
     profile = run_with(steps=range(200), noise=0)
-    table = StepTable.of(replace(profile, steps=merge_steps([coarsen_steps(profile.steps, 160)])))
+    rows = profile.steps.with_columns(arrival_ns=profile.steps["step"])  # 15 rows stay single: not 4 of each worker
+    table = StepTable.of(replace(profile, steps=merge_steps([coarsen_steps(rows, 40)])))
     assert table.steps.sum() == 200
     assert table.steps[0] > table.steps[-1] == 1
     assert (table.first_step[1:] == table.last_step[:-1] + 1).all()
