@@ -1,4 +1,4 @@
-"""What the JAX and TensorFlow adapters share: numbering steps, tracing the chosen ones, and reporting each."""
+"""What the adapters share: numbering steps, tracing the chosen ones, and reporting each."""
 
 import statistics
 from collections import deque
@@ -9,6 +9,10 @@ from collector.client.clock import now_ns
 from collector.client.notices import warn_once
 from collector.client.worker import Client
 from collector.model.recording import Recording
+
+
+class NotTraced(Exception):
+    """A tracer leaves this step out on purpose, as for the job's own profiler. That costs no warning."""
 
 
 class Tracer(Protocol):
@@ -48,7 +52,14 @@ class SampledSteps:
         self._client.meter.begin_step(self._number)
         self._start_ns = now_ns()
         self._switching_ns = self._start_ns - asked_ns
+        if self._tracing:
+            self._client.meter.discount(self._switching_ns)
         return self._tracing
+
+    def renumber(self, number: int) -> None:
+        """Gives the step in progress another number."""
+        self._number = number
+        self._client.meter.begin_step(number)
 
     def end(self, error: BaseException | None = None) -> None:
         start_ns, self._start_ns = self._start_ns, None
@@ -65,6 +76,7 @@ class SampledSteps:
         self._client.report_step(
             self._number, start_ns, finish_ns, recording=read, overhead_ns=overhead_ns if read else 0, error=error
         )
+        self._client.meter.discount(now_ns() - finish_ns)
 
     def abandon(self) -> None:
         """Drops the step in progress, if there is one."""
@@ -87,4 +99,6 @@ class SampledSteps:
 
 
 def _warn(error: Exception) -> None:
+    if isinstance(error, NotTraced):
+        return
     warn_once("tracer", f"a step goes unprofiled, since the framework's profiler is busy or failed: {error}")
