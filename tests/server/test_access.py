@@ -1,5 +1,6 @@
 import base64
 import http.client
+import re
 import socket
 import ssl
 import urllib.error
@@ -21,7 +22,8 @@ from collector.server.web import routes
 from tests.daemons import ROOT, Daemon
 
 TOKENS = {"write": "secret-of-writers", "read": "secret-of-readers", "admin": "secret-of-admins"}
-NEEDS = {"Ingest": "write", "Query": "read", "Views": "read", "Reports": "read", "Diagnosis": "read"}
+NEEDS = dict(re.findall(r"^\| `(\w+)` \| (write|read|admin) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE))
+"""The right that each service needs, as the manual promises."""
 
 
 def every_method():
@@ -79,7 +81,7 @@ def test_every_rpc_demands_its_right(guarded, keys, holder):
                 assert call.code() != grpc.StatusCode.UNIMPLEMENTED
             if holder not in TOKENS:
                 assert call.code() == grpc.StatusCode.UNAUTHENTICATED, method.name
-            elif holder in ("admin", NEEDS.get(service.name)):
+            elif holder in ("admin", NEEDS[service.name]):
                 assert call.code() in (grpc.StatusCode.OK, grpc.StatusCode.INVALID_ARGUMENT), method.name
             else:
                 assert call.code() == grpc.StatusCode.PERMISSION_DENIED, method.name

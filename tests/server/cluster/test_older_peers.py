@@ -24,7 +24,7 @@ class Shard:
         self.followers, self.unready_reason = {}, ""
         self.dependencies = SimpleNamespace(journals=[None], holder="this")
 
-    async def look(self):
+    async def refresh_roster(self):
         pass
 
     async def catch_up(self, partitions):
