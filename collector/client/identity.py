@@ -14,10 +14,18 @@ def default_worker(run: str) -> str:
     """`OPCOLLECTOR_WORKER`, or `rank-N` under a launcher, or else the host and a number."""
     if name := os.environ.get("OPCOLLECTOR_WORKER"):
         return name
-    for variable in _RANK_VARIABLES:
-        if (rank := os.environ.get(variable, "")).isdecimal():
-            return f"rank-{int(rank)}"
+    rank = launcher_rank()
+    if rank is not None:
+        return f"rank-{rank}"
     return f"{socket.gethostname()}-{_place(run, os.getpid())}"
+
+
+def launcher_rank() -> int | None:
+    for variable in _RANK_VARIABLES:
+        rank = os.environ.get(variable, "")
+        if rank.isdecimal() and len(rank) < 10:
+            return int(rank)
+    return None
 
 
 @functools.cache

@@ -12,5 +12,5 @@ def warn_once(cause: str, text: str) -> None:
         return
     _said.add(cause)
     line = "".join(character if character.isprintable() else " " for character in text[:1000])
-    with suppress(OSError, ValueError, AttributeError):  # stderr may be closed, or None
+    with suppress(OSError, ValueError, AttributeError, RuntimeError):  # stderr may be closed, None, or in mid-write
         sys.stderr.write(f"opcollector: {line}\n")

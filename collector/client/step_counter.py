@@ -14,7 +14,7 @@ class StepCounter:
     def __init__(self, first_number: int) -> None:
         self.open = StepId(0, first_number)
         self._begun = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may end a step
 
     def begin(self, number: int | None) -> StepId:
         """Claims the open step if it is free and has that number, or else opens a new one."""

@@ -1,4 +1,6 @@
-"""The ways in which a caller may say how a step ended."""
+"""The ways in which a caller may say how a step ended, and in which a process ends."""
+
+import sys
 
 import grpc
 
@@ -17,7 +19,7 @@ def code_and_message(status: FinalStatus) -> tuple[int, str]:
     code: grpc.StatusCode | int
     if isinstance(status, BaseException):
         code = grpc.StatusCode.UNKNOWN if isinstance(status, Exception) else grpc.StatusCode.CANCELLED
-        message = f"{type(status).__name__}: {status}".removesuffix(": ")
+        message = _describe(status)
     elif isinstance(status, tuple):
         code, message = status
     elif isinstance(status, grpc.StatusCode | int):
@@ -28,3 +30,31 @@ def code_and_message(status: FinalStatus) -> tuple[int, str]:
         raise InputError(f"final_status is {status!r}; give a gRPC code, a pair of code and message, or an exception")
     number = code.value[0] if isinstance(code, grpc.StatusCode) else code
     return int(number), message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
+
+
+def last_uncaught() -> BaseException | None:
+    """Python notes the exception that ends a script, and in an interactive session each one that it prints."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    return error
+
+
+def failure_text(error: BaseException | None) -> str:
+    """What a worker says of the exception that ends it. Empty for none, and for an exit that the program chose.
+
+    A launcher's wrapper, such as that of `torch.multiprocessing.spawn`, exits while it handles the real exception.
+    """
+    if isinstance(error, SystemExit):
+        error = error.__context__ if error.code not in (0, None) else None
+    if error is None or isinstance(error, GeneratorExit):
+        return ""
+    _, message = code_and_message(error)
+    return message
+
+
+def _describe(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:  # the job's own exception must not be replaced by this one
+        text = ""
+    name = type(error).__name__
+    return f"{name}: {text}" if text else name

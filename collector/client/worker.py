@@ -1,9 +1,12 @@
 """`Client`: how a worker hands its ops and steps to the daemon."""
 
 import operator
+import sys
+import time
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 from google.protobuf.message import Message
 
@@ -11,15 +14,16 @@ from collector.client import process_events
 from collector.client.clock import now_ns
 from collector.client.identity import default_worker
 from collector.client.layers import layers_without
-from collector.client.meter.late import LateSteps
 from collector.client.meter.meter import Meter
 from collector.client.monitor.monitor import Monitor
+from collector.client.notices import warn_once
 from collector.client.spans import OpSpan, PhaseSpan, Spans, StepSpan
 from collector.client.step_counter import StepCounter
-from collector.client.step_status import FinalStatus, code_and_message
+from collector.client.step_status import FinalStatus, code_and_message, failure_text, last_uncaught
 from collector.client.tensorflow_messages import graph_reader, step_reader
-from collector.client.transport.connection import Credentials, default_server
+from collector.client.transport.connection import Credentials, Route, default_server
 from collector.client.transport.entries import Deferred
+from collector.client.transport.rescuer import Rescuer
 from collector.client.transport.sender import keep_grpc_loaded
 from collector.client.transport.uplink import Uplink
 from collector.model.errors import InputError
@@ -31,11 +35,14 @@ from collector.model.sampling import is_profiled
 from collector.model.vitals import count_vital, phase_vital
 from collector.model.xprof.combiner import as_op_metrics_db
 from collector.proto.v1.op_metrics_pb2 import OpMetricsDb
-from collector.wire.validation import check_label, check_run_name, check_vital_name
+from collector.wire.validation import check_label, check_run_name
 
 _KINDS = [kind.label for kind in Kind]
 _MIN_BUFFER_BYTES = 4096
-_RECENT_NS = 60 * 10**9  # a step that is reported later than this is a record of the past, and gets no vitals
+_MAX_OWN_VITALS = 64
+_MAX_LABEL_LENGTH = 64  # of a phase or a count
+_RECENT_NS = 60 * 10**9
+_MOST_END_NS = 500_000  # if ending a step takes longer, the thread was waiting for a CPU, or for ops to be packed
 _ADDED_STEPS = 2**61  # `add_step` takes its indexes from here on, clear of those of the step counter
 
 
@@ -48,6 +55,7 @@ class Client:
 
     `server` defaults to `OPCOLLECTOR_SERVER`, `worker` to the launcher's rank, and `credentials` to those in the
     environment. `profile_every` fixes the sampling rate at 1 step in so many, in place of the daemon's budget.
+    `disable` names layers to switch off, among vitals, stacks, pulses and ops; it defaults to `OPCOLLECTOR_DISABLE`.
     """
 
     def __init__(
@@ -71,17 +79,25 @@ class Client:
             raise InputError(f"profile_every is {profile_every}; use 1 or more, or 0 to follow the daemon's budget")
         if buffer_bytes < _MIN_BUFFER_BYTES:
             raise InputError(f"buffer_bytes is {buffer_bytes}; use at least {_MIN_BUFFER_BYTES}")
-        self._credentials = credentials or Credentials.from_environment()
-        keep_grpc_loaded(self.server, self._credentials)
-        self._profile_every, self._buffer_bytes, self._exit_timeout = profile_every, buffer_bytes, exit_timeout
+        self.layers = layers_without(disable)
+        self._route = Route(self.server, credentials or Credentials.from_environment(), run, self.worker)
+        keep_grpc_loaded(self.server, self._route.credentials)
+        self._profile_every = profile_every
+        self._buffer_bytes = buffer_bytes
+        self._exit_timeout = exit_timeout
         self._follow(RunSettings())
         self._first_step: int | None = None
-        self.layers = layers_without(disable)
+        self._own_vitals: set[str] = set()  # of the program's phases and counts
+        self._earlier_error = last_uncaught()
+        self._closed = False
+
         self.meter = Meter(enabled=self.layers.vitals)
-        self._new_stream(0)
-        self.monitor = Monitor(self.meter, self._late, self._uplink)
+        self._new_stream(first_number=0, parent_file=None)
         self._handlers = process_events.Handlers(
-            lambda: self._uplink.pause(), lambda: self._uplink.resume(), self._start_over_in_child, self.close
+            before_fork=lambda: self._uplink.pause(),
+            after_fork_in_parent=lambda: self._uplink.resume(),
+            after_fork_in_child=self._start_over_in_child,
+            at_exit=self.close,
         )
         process_events.watch(self._handlers)
         self._uplink.start()
@@ -90,16 +106,20 @@ class Client:
     def __enter__(self) -> "Client":
         return self
 
-    def __exit__(self, *_exception: object) -> None:
-        self.close()
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self._close(error)
 
     def record_one_op(
         self, device: str, stats: Message, is_copy: bool = False, label: str = "", op_type: str = "", details: str = ""
     ) -> None:
         """Adds one op to the open step. `stats` is our `NodeExecStats` or TensorFlow's, and may be reused at once."""
         uplink = self._uplink
+        entry = (self._counter.open, device, stats.SerializeToString(), is_copy, label, op_type, details)
+        if uplink.saves_ops:
+            uplink.add(entry)
+            return
         inbox = uplink.inbox
-        inbox.append((self._counter.open, device, stats.SerializeToString(), is_copy, label, op_type, details))
+        inbox.append(entry)
         if len(inbox) > uplink.inbox_limit:
             uplink.relieve()
 
@@ -117,7 +137,12 @@ class Client:
         OK. That may be a gRPC status code, a pair of code and message, or an exception.
         """
         times = (int(start_time) * 1000, int(finish_time) * 1000, int(cleanup_time) * 1000)
-        self._uplink.add(Step(self._counter.end(), *times, int(total_runops), *code_and_message(final_status)))
+        code, message = code_and_message(final_status)
+        record = Step(self._counter.end(), *times, int(total_runops), code, message)
+        if self._own_vitals and _is_recent(record.finish_ns):
+            self._end_step(record)
+        else:
+            self._pass_step(record)
 
     def should_collect_rpcs(self) -> bool:
         """The run's `collect_rpcs` setting, as of the daemon's last reply."""
@@ -126,9 +151,8 @@ class Client:
     def add_step(self, step: int, run_metadata: Message) -> None:
         """Adds a whole `RunMetadata`, ours or TensorFlow's. Calls with one step number make one step."""
         step = _step_number(step)
-        self._uplink.add(
-            Deferred(step_reader(run_metadata, self.should_collect_rpcs), StepId(_ADDED_STEPS + step, step))
-        )
+        read = step_reader(run_metadata, self.should_collect_rpcs)
+        self._uplink.add(Deferred(read, StepId(_ADDED_STEPS + step, step)))
 
     def add_graph(self, graph: Message | None = None, op_log: Message | None = None) -> None:
         """Describes TensorFlow's nodes, before or after their events, by a `GraphDef`, an `OpLogProto` or both."""
@@ -171,14 +195,26 @@ class Client:
         return OpSpan(self._spans, (device, name, op_type, kind), (flops, bytes_accessed))
 
     def phase(self, name: str) -> AbstractContextManager[None]:
-        """Times a part of a step, or of the gap before one. Where phases nest, the innermost gets the time."""
-        check_vital_name(phase_vital(name))
+        """Times a part of a step, or of the gap before one. Where phases nest, the innermost gets the time.
+
+        The phase "wait" is the wait for other workers.
+        """
+        vital = phase_vital(_vital_label("phase", name))
+        if vital not in self._own_vitals and not self._admit(vital):
+            return nullcontext()
         return PhaseSpan(self._spans, name)
 
     def count(self, name: str, amount: int = 1) -> None:
-        """Adds work done, such as tokens, to the step in progress."""
-        check_vital_name(count_vital(name))
-        self.meter.count(count_vital(name), int(amount))
+        """Adds work done, such as tokens, to the step in progress, or between two steps to the next."""
+        vital = count_vital(_vital_label("count", name))
+        try:
+            amount = int(amount)
+        except (TypeError, ValueError, OverflowError):
+            raise InputError(f"the count {name!r} needs a number, not {amount!r:.80}") from None
+        if amount < 0:
+            raise InputError(f"the count {name!r} cannot be negative, as {amount} is")
+        if vital in self._own_vitals or self._admit(vital):
+            self.meter.count(vital, amount)
 
     def should_profile(self, number: int) -> bool:
         """Whether the run's workers profile the step with this number. Ask once, at its start."""
@@ -205,56 +241,111 @@ class Client:
         code, message = code_and_message(error)
         record = Step(step, start_ns, finish_ns, 0, 0, code, message, recording is not None, overhead_ns)
         make = recording if recording is None or callable(recording) else lambda: recording
-        if abs(now_ns() - finish_ns) < _RECENT_NS:
+        if _is_recent(finish_ns):
             self._end_step(record, make)
         else:
-            self._uplink.add(record if make is None else Deferred(make, step, record))
+            self._pass_step(record, make)
 
     def flush(self, timeout: float = 30.0) -> bool:
-        """True once all that was recorded is acknowledged.
+        """True once all that was recorded is acknowledged, with what killed children have left.
 
         False if `timeout` seconds pass first, or if data was dropped, refused or unusable since the last flush.
         """
-        self.monitor.report()
-        return self._uplink.flush(timeout)
+        deadline = time.monotonic() + timeout
+        if self._closed:
+            return self._uplink.flush(timeout)
+        self.monitor.flush()
+        return self._uplink.flush(timeout) and self._rescuer.send(deadline - time.monotonic())
 
     def close(self) -> None:
-        """Flushes and disconnects. What is recorded after that is ignored."""
-        self.monitor.stop()
-        self.monitor.report()
-        self._uplink.close(self._exit_timeout)
-        process_events.unwatch(self._handlers)
+        """Flushes and disconnects. What is recorded after that is ignored. A signal handler may call it."""
+        uncaught = last_uncaught()
+        self._close(sys.exc_info()[1] if uncaught is self._earlier_error else uncaught)
 
     @property
     def dropped_steps(self) -> int:
         """How many steps this process has dropped because the buffer was full."""
         return self._uplink.outbox.dropped_steps
 
+    def _close(self, error: BaseException | None) -> None:
+        deadline = time.monotonic() + self._exit_timeout
+        if not self._closed:
+            self._closed = True
+            self.monitor.close()
+            # What others have left goes first, so that this worker's last word is that it has closed.
+            if self._uplink.parent_file is None and self._uplink.wait_for_daemon(self._exit_timeout / 10):
+                self._rescuer.send(self._exit_timeout / 2)
+            self._rescuer.stop()
+        self._uplink.close(deadline - time.monotonic(), failure_text(error))
+        process_events.unwatch(self._handlers)
+
     def _end_step(self, record: Step, make: Callable[[], Recording] | None = None) -> None:
-        vitals, missing = self.meter.end_step(record.id.number, record.start_ns, record.finish_ns)
+        began_ns = now_ns()
+        meter = self.meter
+        vitals, missing = meter.end_step(record.id.number, record.start_ns, record.finish_ns)
         record = replace(record, vitals=vitals)
-        entry = record if make is None else Deferred(make, record.id, record)
-        if missing or self._late:
-            self._late.add(vitals, missing, lambda: self._uplink.add(entry))
+        if missing or meter.late:
+            meter.late.add(vitals, missing, lambda: self._send_step(record, make))
         else:
-            self._uplink.add(entry)
-        if not self.monitor.started:
+            self._send_step(record, make)
+        spent_ns = now_ns() - began_ns
+        meter.cost.add(min(spent_ns, _MOST_END_NS))
+        if meter.unwatched:
+            meter.discount(spent_ns)
+
+    def _pass_step(self, record: Step, make: Callable[[], Recording] | None = None) -> None:
+        self.meter.pass_step(record.id.number)
+        self._send_step(record, make)
+
+    def _send_step(self, record: Step, make: Callable[[], Recording] | None) -> None:
+        self._uplink.add(record if make is None else Deferred(make, record.id, record))
+        if not self.monitor.started and not self._closed:
             self.monitor.start()
 
-    def _follow(self, settings: RunSettings) -> None:
-        self._settings = replace(settings, profile_every=self._profile_every) if self._profile_every else settings
+    def _admit(self, vital: str) -> bool:
+        """A step with too many vitals would be refused as a whole."""
+        if len(self._own_vitals) >= _MAX_OWN_VITALS:
+            warn_once(
+                "vitals", f"{vital} and later ones are left out: a worker has {_MAX_OWN_VITALS} phases and counts"
+            )
+            return False
+        self._own_vitals.add(vital)
+        return True
 
-    def _new_stream(self, first_number: int) -> None:
-        self._uplink = Uplink(self.server, self._credentials, self.run, self.worker, self._buffer_bytes, self._follow)
+    def _follow(self, settings: RunSettings) -> None:
+        if self._profile_every:
+            settings = replace(settings, profile_every=self._profile_every)
+        self._settings = settings
+
+    def _new_stream(self, first_number: int, parent_file: Path | None) -> None:
+        self._uplink = Uplink(self._route, self._buffer_bytes, self._follow, self.meter.cost, parent_file)
+        self._rescuer = Rescuer(self._route)
         self._counter = StepCounter(first_number)
         self._spans = Spans(self._counter, self.meter, self._uplink.add, self._end_step)
-        self._late = LateSteps()
+        self.monitor = Monitor(
+            self.layers, self.meter, self._uplink, self._rescuer, lambda: self._settings.pulse_request
+        )
 
     def _start_over_in_child(self) -> None:
+        own_file = self._uplink.outbox.rescue
+        parent_file = self._uplink.parent_file or (own_file.path if own_file else None)
+        loader_address = self.monitor.abandon()
         self._uplink.abandon()
+        self._spans.end_step = lambda _: None  # a step that was open at the fork is the parent's to report
         self.meter.start_over()
-        self._new_stream(self._counter.open.number)
-        self.monitor.start_over(self._late, self._uplink)
+        self._new_stream(self._counter.open.number, parent_file)
+        self.monitor.inherited_address = loader_address
+
+
+def _is_recent(finish_ns: int) -> bool:
+    """A step that is reported much later is a record of the past, of which this process's vitals say nothing."""
+    return abs(now_ns() - finish_ns) < _RECENT_NS
+
+
+def _vital_label(what: str, name: str) -> str:
+    if not (isinstance(name, str) and 0 < len(name) <= _MAX_LABEL_LENGTH and name.isprintable()):
+        raise InputError(f"a {what} needs a name of 1 to {_MAX_LABEL_LENGTH} printable characters, not {name!r:.100}")
+    return name
 
 
 def _step_number(number: int) -> int:

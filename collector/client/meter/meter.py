@@ -5,15 +5,19 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from collector.client.clock import now_ns
+from collector.client.clock import OwnCost, now_ns
 from collector.client.meter import gc_pauses, host
-from collector.client.meter.late import LateVitals
+from collector.client.meter.late import LateSteps, LateVitals
 from collector.client.meter.phases import PhaseClock
 from collector.model.vitals import phase_vital
+from collector.wire.limits import MAX_VITAL_VALUE
 
 _MEASURE_EVERY_NS = 10_000_000  # shorter steps share one full measurement
 _FIRST_STEPS = 20  # these are measured in full however short they are
 _MAX_ENDS = 10_000
+_UNWATCHED_AFTER_STEPS = 200
+_UNWATCHED_ONE_IN = 50
+_GOLDEN = 0x9E3779B97F4A7C15  # multiples of the golden ratio spread evenly, and keep in step with no period
 
 
 class StepEnd(NamedTuple):
@@ -28,7 +32,8 @@ class Meter:
     """A step's vitals cover the time since the step before ended. All methods are cheap, and any thread may call them.
 
     `measuring` says whether the step in progress is measured in full. Where it is false, adapters skip what costs
-    time. It changes only when a step ends.
+    time. It changes only when a step ends. `unwatched` says that the step runs with the layers off, so that its
+    length shows what they cost.
     """
 
     def __init__(self, *, enabled: bool = True) -> None:
@@ -45,10 +50,14 @@ class Meter:
     def start_over(self) -> None:
         """Forgets all steps, as a forked child must. What is watched stays."""
         self.measuring = self.enabled
+        self.unwatched = False
         self.phases = PhaseClock()
+        self.late = LateSteps()
+        self.cost = OwnCost()
         self.ends: deque[StepEnd] = deque(maxlen=_MAX_ENDS)  # the monitor takes them out
         self.last_end: StepEnd | None = None
         self.open_number = 0
+        self.open_since_ns = 0  # when the last step ended, or the first began
         self.in_step = False
         self.steps_thread: threading.Thread | None = None
         self.process_start_ns = host.process_start_ns()
@@ -62,6 +71,21 @@ class Meter:
         self._own_work_ns = 0
         self._unmeasured_ns = 0
         self._steps = 0
+
+    @property
+    def has_begun(self) -> bool:
+        return self.open_since_ns > 0
+
+    def open_for_ns(self) -> int:
+        """How long the step in progress has lasted, with the gap before it."""
+        since_ns = self.open_since_ns
+        return now_ns() - since_ns if since_ns else 0
+
+    def is_unwatched(self, number: int) -> bool:
+        """All workers of a run pick the same steps."""
+        if not self.enabled or self._steps < _UNWATCHED_AFTER_STEPS:
+            return False
+        return number * _GOLDEN % 2**64 < 2**64 // _UNWATCHED_ONE_IN
 
     def watch(self, *phases: str, only_if_measuring: bool = False) -> None:
         """From now on steps have a vital for each of these phases, which is 0 where it took no time.
@@ -120,7 +144,8 @@ class Meter:
         """Says that the calling thread runs a step with this number. A second call changes the number."""
         self.open_number = number
         self.in_step = True
-        if self._steps == 0 and self.steps_thread is None:
+        if not self.has_begun:
+            self.open_since_ns = now_ns()
             self._gc_before_ns = gc_pauses.total_ns()
             self.phases.take(now_ns())  # what came before is start-up
             self._times_before = self._read_times() if self.enabled else {}
@@ -135,10 +160,7 @@ class Meter:
 
             vitals = self._gap_before(start_ns)
             length_ns = finish_ns - start_ns + vitals.get("between_ns", 0)
-            self.last_end = StepEnd(number, finish_ns, length_ns)
-            self.ends.append(self.last_end)
-            self.open_number = number + 1
-            self.in_step = False
+            self._note_end(StepEnd(number, finish_ns, length_ns))
             self.steps_thread = self.steps_thread or threading.current_thread()
             self._steps += 1
             if not self.enabled:
@@ -148,10 +170,36 @@ class Meter:
             gc_ns = gc_pauses.total_ns()
             vitals["gc_ns"] = gc_ns - self._gc_before_ns
             self._gc_before_ns = gc_ns
-            self._add_host_vitals(vitals, length_ns)
+            if self.unwatched:
+                vitals["unwatched"] = 1
+            measured = self.measuring
+            self._plan_next_step(length_ns)
+            if measured or self.measuring:
+                self._add_host_vitals(vitals, measured=measured)
+            vitals["watching_ns"] = self.cost.take_ns()
             vitals.update(self._counted)
-            vitals.update(values)
+            for name, value in values.items():
+                vitals[name] = min(max(int(value), 0), MAX_VITAL_VALUE)
             return vitals, late
+
+    def pass_step(self, number: int) -> None:
+        """A step has ended that gets no vitals, since its times are not of this process's clock."""
+        self._note_end(StepEnd(number, now_ns(), self.open_for_ns()))
+
+    def _note_end(self, end: StepEnd) -> None:
+        self.last_end = end
+        self.ends.append(end)
+        self.open_number = end.number + 1
+        self.open_since_ns = now_ns()
+        self.in_step = False
+
+    def _plan_next_step(self, length_ns: int) -> None:
+        self.unwatched = self.is_unwatched(self.open_number)
+        self._unmeasured_ns += length_ns
+        is_due = self._unmeasured_ns >= _MEASURE_EVERY_NS or self._steps < _FIRST_STEPS
+        self.measuring = is_due and not self.unwatched
+        if self.measuring:
+            self._unmeasured_ns = 0
 
     def _gap_before(self, start_ns: int) -> dict[str, int]:
         own_work_ns, self._own_work_ns = self._own_work_ns, 0
@@ -171,16 +219,8 @@ class Meter:
             for phase, name in self._watched_if_measuring.items():
                 vitals[name] = spent_ns.get(phase, 0)
 
-    def _add_host_vitals(self, vitals: dict[str, int], length_ns: int) -> None:
-        """Also decides whether the next step is measured in full, since its times count from here."""
-        measured = self.measuring
-        self._unmeasured_ns += length_ns
-        self.measuring = self._unmeasured_ns >= _MEASURE_EVERY_NS or self._steps < _FIRST_STEPS
-        if self.measuring:
-            self._unmeasured_ns = 0
-        elif not measured:
-            return
-
+    def _add_host_vitals(self, vitals: dict[str, int], *, measured: bool) -> None:
+        """Of a step that is not `measured` it only notes the times, from which those of the next will count."""
         same_thread = getattr(self._thread_times, "last", None) is self._times_before
         times = self._read_times()
         before, self._times_before = self._times_before, times

@@ -1,106 +1,177 @@
 """`Monitor`: the thread that watches a worker while it runs. Adapters reach it as `client.monitor`."""
 
-import os
-import socket
-import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import TypeVar
+from collections.abc import Callable
 
-from collector.client.meter import host
-from collector.client.meter.late import LateSteps
+from collector.client.clock import now_ns
+from collector.client.layers import Layers
 from collector.client.meter.meter import Meter
+from collector.client.monitor.frames import stack_of
+from collector.client.monitor.loaders import LoaderInbox
+from collector.client.monitor.pulses import Pulses
+from collector.client.monitor.readings import Readings
+from collector.client.monitor.sampler import Sampler
+from collector.client.monitor.ticker import Ticker
 from collector.client.notices import warn_once
 from collector.client.transport.entries import Status
+from collector.client.transport.rescuer import Rescuer
 from collector.client.transport.uplink import Uplink
-from collector.model.pulses import GroupProgress
 from collector.model.worker_info import WorkerInfo
 
-T = TypeVar("T")
+_IDLE_INTERVAL_NS = 200_000_000
+_PULSE_CHECK_NS = 200_000_000
+_GAUGES_NS = 10**9
+_INFO_NS = 5 * 10**9
+_YOUNG_NS = 10 * 10**9  # a job makes its groups at its start, so it is asked more often then
+_ORPHANS_NS = 2 * 10**9
+_JOIN_SECONDS = 1.0
 
-_TICK_SECONDS = 1.0
-_PACKAGES = ("torch", "jax", "tensorflow", "keras")
+
+class _Every:
+    def __init__(self, period_ns: int) -> None:
+        self._period_ns = period_ns
+        self._next_ns = 0
+
+    def is_due(self, moment_ns: int) -> bool:
+        if moment_ns < self._next_ns:
+            return False
+        self._next_ns = moment_ns + self._period_ns
+        return True
 
 
-class Monitor:
-    """Its thread calls what adapters have added. A function that raises costs one warning, and is not called again."""
+class Monitor(Readings):
+    """It says nothing until a step has begun, so that a client that records nothing makes no run."""
 
-    def __init__(self, meter: Meter, late: LateSteps, uplink: Uplink) -> None:
+    def __init__(
+        self, layers: Layers, meter: Meter, uplink: Uplink, rescuer: Rescuer, pulse_request: Callable[[], int]
+    ) -> None:
+        super().__init__()
+        self._rescuer = rescuer
+        self._layers = layers
         self._meter = meter
-        self._gauges: list[Callable[[], Mapping[str, int]]] = []
-        self._describers: list[Callable[[WorkerInfo], WorkerInfo]] = []
-        self._progress: list[Callable[[], Sequence[GroupProgress]]] = []
-        self._warnings: dict[str, None] = {}
-        self.start_over(late, uplink)
-
-    def start_over(self, late: LateSteps, uplink: Uplink) -> None:
-        self._late, self._uplink = late, uplink
-        self._stopped = threading.Event()
-        self._sent_info: WorkerInfo | None = None
+        self._uplink = uplink
+        self._pulse_request = pulse_request
+        self._sampler = Sampler(meter, uplink)
+        self._pulses = Pulses(meter)
+        self._ticker = Ticker()
+        self._loaders: LoaderInbox | None = None
+        self._sent_info: tuple[WorkerInfo, int] | None = None
+        self._thread: threading.Thread | None = None
+        self._made_ns = now_ns()
+        self._check_pulse = _Every(_PULSE_CHECK_NS)
+        self._check_gauges = _Every(_GAUGES_NS)
+        self._check_info = _Every(_INFO_NS)
+        self._check_orphans = _Every(_ORPHANS_NS)
         self.started = False
+        self.inherited_address = ""
+        """In a forked child, the parent's `loader_address`."""
 
-    def add_gauge(self, read: Callable[[], Mapping[str, int]]) -> None:
-        """`read` is called about once a second. Its latest vitals go into each step that is measured in full."""
-        self._gauges.append(read)
-
-    def add_describer(self, describe: Callable[[WorkerInfo], WorkerInfo]) -> None:
-        """`describe` is called every few seconds and at the end, and returns its argument with what it knows added."""
-        self._describers.append(describe)
-
-    def add_progress(self, read: Callable[[], Sequence[GroupProgress]]) -> None:
-        """`read` is called for each pulse."""
-        self._progress.append(read)
-
-    def warn(self, sentence: str) -> None:
-        """Tells the daemon's users what cannot be measured here, and why."""
-        self._warnings[sentence] = None
+    @property
+    def loader_address(self) -> str:
+        """What `sample_loader` needs in a loader process. Empty if stacks are not sampled."""
+        if not self._layers.stacks:
+            return ""
+        if self.inherited_address:
+            return self.inherited_address
+        if self._loaders is None:
+            self._loaders = LoaderInbox()
+        return self._loaders.address
 
     def start(self) -> None:
         self.started = True
-        self._read_gauges()
-        threading.Thread(target=self._run, name="opcollector-monitor", daemon=True).start()
+        self._meter.gauges = self.gauges()
+        thread = threading.Thread(target=self._run, name="opcollector-monitor", daemon=True)
+        try:
+            thread.start()
+            self._thread = thread
+        except RuntimeError as error:
+            warn_once("thread", f"this process sends no stacks and no pulses: {error}")
 
-    def report(self) -> None:
-        """Hands over all that it holds, for a flush."""
-        self._late.release(keep=0)
-        if self._meter.last_end is not None:
+    def flush(self, *, closing: bool = False) -> None:
+        """Hands over all that it holds."""
+        self._meter.late.release(keep=0)
+        if self._meter.has_begun:
+            self._sampler.flush(closing=closing)
             self._send_info()
 
-    def stop(self) -> None:
-        self._stopped.set()
+    def close(self) -> None:
+        self._ticker.stop()
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join(_JOIN_SECONDS)
+        self._take_loader_samples()
+        self.flush(closing=True)
+        self.abandon()
+
+    def abandon(self) -> str:
+        """Stops listening to loaders in this process, and returns the address at which it did."""
+        if self._loaders is None:
+            return self.inherited_address
+        self._loaders.close()
+        return self._loaders.address
 
     def _run(self) -> None:
-        while not self._stopped.wait(_TICK_SECONDS):
-            self._late.release()
-            self._read_gauges()
-            if self._meter.last_end is not None:
+        while not self._ticker.stopped:
+            try:
+                self._sample()
+                if self._meter.has_begun and self._check_pulse.is_due(now_ns()):
+                    self._look_around()
+                if self._uplink.connected and self._check_orphans.is_due(now_ns()):
+                    self._rescuer.send_in_background()
+            except Exception as error:
+                warn_once("monitor", f"a stack sample or a pulse is left out: {type(error).__name__}: {error}")
+            self._meter.cost.count_thread()
+
+    def _sample(self) -> None:
+        meter, sampler = self._meter, self._sampler
+        interval_ns = sampler.next_interval_ns() if self._layers.stacks else _IDLE_INTERVAL_NS
+        if self._expects_unwatched_step():
+            self._ticker.skip(interval_ns)
+        weight_ns = self._ticker.wait(interval_ns)
+
+        thread = meter.steps_thread
+        is_wanted = not meter.unwatched or sampler.pace.is_unusual(meter.open_for_ns())
+        if self._layers.stacks and thread is not None and is_wanted:
+            sampler.add(stack_of(thread.ident), weight_ns)
+        else:
+            sampler.add((), weight_ns)
+
+    def _expects_unwatched_step(self) -> bool:
+        """Whether the next moment will fall into a step that runs with all layers off. Waking would cost it time."""
+        usual_ns = self._sampler.pace.usual_ns
+        open_for_ns = self._meter.open_for_ns()
+        if not usual_ns or open_for_ns > usual_ns:
+            return False
+        steps_ahead = (open_for_ns + max(self._ticker.due_in_ns, 0)) // usual_ns
+        return self._meter.is_unwatched(self._meter.open_number + steps_ahead)
+
+    def _look_around(self) -> None:
+        moment_ns = now_ns()
+        self._take_loader_samples()
+        self._meter.late.release()
+        if self._check_gauges.is_due(moment_ns):
+            if self._layers.vitals:
+                self._meter.gauges = self.gauges()
+            if self._check_info.is_due(moment_ns) or moment_ns - self._made_ns < _YOUNG_NS:
                 self._send_info()
 
-    def _read_gauges(self) -> None:
-        gauges = {}
-        if limit := host.memory_limit_bytes():
-            gauges["memory_limit_bytes"] = limit
-        for read in list(self._gauges):
-            gauges.update(self._call(self._gauges, read) or {})
-        self._meter.gauges = gauges
+        usual_ns = self._sampler.pace.usual_ns
+        if self._pulses.is_overdue(usual_ns):
+            self._meter.late.release(keep=0)
+        if self._layers.pulses:
+            self._pulses.watch()
+            request = self._pulse_request()
+            if self._uplink.connected and self._pulses.is_due(usual_ns, request):
+                self._send_info()
+                self._uplink.add(Status(pulse=self._pulses.make(usual_ns, request, self.progress())))
+                self._uplink.send_soon()
+
+    def _take_loader_samples(self) -> None:
+        if self._loaders is not None:
+            self._sampler.add_of_loaders(self._loaders.receive())
 
     def _send_info(self) -> None:
-        versions = {
-            name: str(getattr(sys.modules[name], "__version__", "")) for name in _PACKAGES if name in sys.modules
-        }
-        info = WorkerInfo(socket.gethostname(), os.getpid(), versions=versions)
-        for describe in list(self._describers):
-            info = self._call(self._describers, describe, info) or info
-        info = replace(info, warnings=(*info.warnings, *self._warnings))
-        if info != self._sent_info:
-            self._sent_info = info
-            self._uplink.add(Status(info=info))
-
-    def _call(self, among: list[Callable[..., T]], function: Callable[..., T], *arguments: object) -> T | None:
-        try:
-            return function(*arguments)
-        except Exception as error:
-            among.remove(function)
-            warn_once("monitor", f"a reading is left out from now on: {error}")
-            return None
+        """Again after each interruption, in which the daemon may have lost the run."""
+        news = self.info(), self._uplink.interruptions
+        if news != self._sent_info:
+            self._sent_info = news
+            self._uplink.add(Status(info=news[0]))

@@ -76,6 +76,16 @@ class Credentials:
         return grpc.ssl_channel_credentials(*(_read_pem(file) if file else None for file in files))
 
 
+@dataclass(frozen=True)
+class Route:
+    """Who sends, and to which daemon."""
+
+    address: str
+    credentials: Credentials
+    run: str
+    worker: str
+
+
 def read_tokens(path: str | os.PathLike[str]) -> list[str]:
     return parse_tokens(_read(path).decode("utf-8-sig", "replace"), str(path))
 

@@ -1,19 +1,31 @@
 """What the caller's thread hands over. It is kept raw, since converting it there would slow the job."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
+from collector.client.transport.rescue_file import Ticket
 from collector.model.events import StepId
 from collector.model.ops import Frame, Kind, Op
+from collector.model.pulses import Pulse
 from collector.model.recording import Recording, Step
+from collector.model.stacks import StackNode, StackSamples
 from collector.model.worker_info import WorkerInfo
 
 NodeEntry = tuple[StepId, str, bytes, bool, str, str, str]
 """The step and the arguments of `record_one_op`, with the stats serialized. A plain tuple is the quickest to make."""
 
-RawStack = tuple[tuple[CodeType, int], ...]
+
+class SavedCode(NamedTuple):
+    """Stands for a code object of a process that has ended."""
+
+    co_filename: str
+    co_name: str
+    co_firstlineno: int
+
+
+RawStack = tuple[tuple[CodeType | SavedCode, int], ...]
 """Code and line of each frame, innermost first."""
 
 
@@ -43,22 +55,38 @@ class Deferred(NamedTuple):
 
 
 class Status(NamedTuple):
-    """What the monitor has to say."""
+    """What the monitor has to say. The fields are those of `Recording`."""
 
+    stack_nodes: Sequence[StackNode] = ()
+    stack_samples: Sequence[StackSamples] = ()
+    pulse: Pulse | None = None
     info: WorkerInfo | None = None
 
 
 Entry = NodeEntry | TimedOp | Deferred | Step | Status
 
 
+class Saved(NamedTuple):
+    """An entry that has a copy in the rescue file."""
+
+    entry: Entry
+    ticket: Ticket
+
+
 def timed_op(name: str, op_type: str, kind: str, stack: RawStack) -> Op:
     """Slashes divide the name into scopes."""
     # Code objects make a bad key: they are slow to hash, and those of different files may be equal.
-    frames = tuple([(code.co_filename, line or 0, code.co_name, code.co_firstlineno) for code, line in reversed(stack)])
-    return _timed_op(name, op_type, kind, frames)
+    return _timed_op(name, op_type, kind, plain_frames(stack))
+
+
+def plain_frames(stack: RawStack) -> tuple[tuple[str, int, str, int], ...]:
+    """The fields of each `Frame`, outermost first."""
+    frames = [(code.co_filename, line or 0, code.co_name, code.co_firstlineno) for code, line in reversed(stack)]
+    return tuple(frames)
 
 
 @lru_cache(maxsize=16384)
 def _timed_op(name: str, op_type: str, kind: str, frames: tuple[tuple[str, int, str, int], ...]) -> Op:
-    *scope, last = [segment for segment in name.split("/") if segment] or [name]
+    segments = [segment for segment in name.split("/") if segment]
+    *scope, last = segments or [name]
     return Op(last, op_type or last, tuple(scope), tuple(map(Frame._make, frames)), kind=Kind[kind.upper()])

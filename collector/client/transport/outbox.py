@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from collector.client.notices import warn_once
+from collector.client.transport.rescue_file import RescueFile, Ticket
 from collector.proto.v1 import batch_pb2 as pb
 from collector.wire.format_1 import RECORD_BYTES
 from collector.wire.limits import MAX_BATCH_BYTES
@@ -22,6 +23,7 @@ class _Piece(NamedTuple):
     data: bytes
     serial: int = 0  # counts up from 1; 0 for an op's definition
     steps: tuple[int, ...] = ()
+    tickets: Sequence[Ticket] = ()  # of the saved entries that it was made from
 
     @property
     def cost(self) -> int:
@@ -43,9 +45,12 @@ class Outbox:
     """
 
     def __init__(self, run: str, worker: str, max_bytes: int) -> None:
-        self._run, self._worker, self._max_bytes = run, worker, max_bytes
+        self.stream = secrets.randbits(64) or 1
+        self.rescue: RescueFile | None = None
+        self._run = run
+        self._worker = worker
+        self._max_bytes = max_bytes
         self._batch_bytes = min(MAX_BATCH_BYTES - 2048, max_bytes // 4)
-        self._stream = secrets.randbits(64) or 1
         self._changed = threading.Condition()
         self._definitions: dict[bytes, None] = {}
         self._definition_bytes = 0
@@ -54,33 +59,59 @@ class Outbox:
         self._suspects: deque[_Piece] = deque()  # from a refused batch; each is tried again on its own
         self._sent: dict[int, _Sent] = {}
         self._tries: Counter[int] = Counter()  # of those batches
-        self._size = self._serial = self._number = 0
+        self._size = 0
+        self._serial = 0  # of the latest piece
+        self._number = 0  # of the latest batch
         self._last_dropped: tuple[int, ...] = ()
-        self._dropping = self._lost = self._filling = False
+        self._dropping = False
+        self._filling = False
+        self._waited_losses = 0
+        self.losses = 0
+        """How often something was dropped, refused or unusable."""
         self._reported_steps = 0
         self.dropped_steps = 0
+
+    def take_over(self, file: RescueFile) -> None:
+        """Goes on with the stream and the unacknowledged batches of a process that has ended."""
+        self.rescue = file
+        _, self.stream = file.owner
+        self._number = file.last_number
+        for number, data in file.recover_batches().items():
+            self._sent[number] = _Sent([_Piece(data)], 0, _cost(data))
+            self._size += _cost(data)
+
+    def save_all(self) -> bool:
+        """Puts all that waits into batches. Returns whether the rescue file holds every batch."""
+        with self._changed:
+            while self._seal():
+                pass
+            return self.rescue is not None and self.rescue.batches.is_complete
 
     def define(self, definitions: Iterable[bytes]) -> None:
         """Queues those that are not on their way yet. If one finds no room, the daemon asks for it later."""
         with self._changed:
             sent = {piece.data for batch in self._sent.values() for piece in batch.pieces if not piece.serial}
             for data in definitions:
-                known = data in self._definitions or data in sent or self._refusals[data] >= _DEFINITION_TRIES
-                if not known and self._definition_bytes < self._max_bytes // 2:
+                is_on_its_way = data in self._definitions or data in sent
+                is_hopeless = self._refusals[data] >= _DEFINITION_TRIES
+                has_room = self._definition_bytes < self._max_bytes // 2
+                if has_room and not is_on_its_way and not is_hopeless:
                     self._definitions[data] = None
                     self._definition_bytes += len(data)
                     self._size += _cost(data)
             self._changed.notify_all()
 
-    def put(self, pieces: Iterable[bytes], steps: tuple[int, ...]) -> None:
+    def put(self, pieces: Iterable[bytes], steps: tuple[int, ...], tickets: Sequence[Ticket] = ()) -> None:
         """Queues data of the steps with these indexes."""
         with self._changed:
             if self._dropping and steps and steps == self._last_dropped:
-                self._lost = True
+                self.losses += 1
+                self._forget(tickets)
                 return
             for data in pieces:
                 self._serial += 1
-                self._waiting.append(_Piece(data, self._serial, steps))
+                self._waiting.append(_Piece(data, self._serial, steps, tickets))
+                tickets = ()  # from the first piece on, sending the entries again would count some twice
                 self._size += self._waiting[-1].cost
             full = self._size > self._max_bytes
             while self._size > self._max_bytes and self._waiting:
@@ -97,7 +128,7 @@ class Outbox:
     def note_loss(self) -> None:
         """Something that was recorded will never be sent."""
         with self._changed:
-            self._lost = True
+            self.losses += 1
 
     def batch_after(self, number: int, timeout: float, ended: threading.Event) -> tuple[int, bytes] | None:
         """The next unacknowledged batch and its number, or None if there is none in time or `ended` is set."""
@@ -105,7 +136,10 @@ class Outbox:
         def ready() -> int | None:
             if ended.is_set():
                 return None
-            return next((held for held in self._sent if held > number), None) or self._seal()
+            for held in self._sent:
+                if held > number:
+                    return held
+            return self._seal() if self._may_seal() else None
 
         with self._changed:
             found = ready()
@@ -115,21 +149,24 @@ class Outbox:
             if not found:
                 return None
             self._tries[found] += 1
-            sequence = pb.Sequence(stream=self._stream, number=found, lowest_held=next(iter(self._sent)))
+            sequence = pb.Sequence(stream=self.stream, number=found, lowest_held=next(iter(self._sent)))
             head = pb.Batch(run=self._run, worker=self._worker, sequence=sequence, dropped_steps=self._reported_steps)
-            return found, b"".join([head.SerializeToString(), *(piece.data for piece in self._sent[found].pieces)])
+            return found, head.SerializeToString() + _joined(self._sent[found].pieces)
 
     def acknowledge(self, number: int, *, refused: bool = False) -> None:
         with self._changed:
             if (batch := self._sent.pop(number, None)) is None:
                 return
+            if self.rescue:
+                self.rescue.forget_batch(number)
             # In a cluster, an earlier copy may have been counted by a collector that had other limits.
-            if self._tries.pop(number, 1) == 1 and refused and len(batch.pieces) > 1:
-                self._suspects.extend(batch.pieces)
+            was_sent_once = self._tries.pop(number, 1) == 1
+            if refused and was_sent_once and len(batch.pieces) > 1:
+                self._suspects.extend(piece._replace(tickets=()) for piece in batch.pieces)
             else:
                 self._size -= batch.size
                 if refused:
-                    self._lost = True
+                    self.losses += 1
                     self._refusals.update(piece.data for piece in batch.pieces if not piece.serial)
             self._dropping = False
             self._changed.notify_all()
@@ -140,8 +177,9 @@ class Outbox:
             newest = self._serial
             if not self._changed.wait_for(lambda: not self._holds(newest), timeout):
                 return False
-            lost, self._lost = self._lost, False
-            return not lost
+            has_lost = self.losses > self._waited_losses
+            self._waited_losses = self.losses
+            return not has_lost
 
     def is_empty(self) -> bool:
         with self._changed:
@@ -154,30 +192,48 @@ class Outbox:
             self._changed.notify_all()
 
     def _waits_to_fill(self) -> bool:
-        return self._filling and self._size - sum(batch.size for batch in self._sent.values()) < self._batch_bytes
+        return self._filling and self._size - self._unacked_bytes() < self._batch_bytes
+
+    def _unacked_bytes(self) -> int:
+        return sum(batch.size for batch in self._sent.values())
+
+    def _forget(self, tickets: Sequence[Ticket]) -> None:
+        if self.rescue:
+            self.rescue.forget_entries(tickets)
 
     def _holds(self, serial: int) -> bool:
-        return (
-            bool(self._definitions or self._suspects)
-            or bool(self._waiting and self._waiting[0].serial <= serial)
-            or any(batch.serial <= serial for batch in self._sent.values())
-            or (not self._waiting and self.dropped_steps > self._reported_steps)
-        )
+        """Whether anything up to the piece with this serial has yet to be acknowledged."""
+        if self._definitions or self._suspects:
+            return True
+        if any(batch.serial <= serial for batch in self._sent.values()):
+            return True
+        if self._waiting:
+            return self._waiting[0].serial <= serial
+        return self.dropped_steps > self._reported_steps
 
     def _drop_oldest(self) -> None:
         steps = self._waiting[0].steps
         if steps != self._last_dropped:
             self.dropped_steps += len(steps)
-        self._last_dropped, self._dropping, self._lost = steps, True, True
-        self._size -= self._waiting.popleft().cost
+        self._last_dropped = steps
+        self._dropping = True
+        self.losses += 1
+        self._drop_piece()
         while steps and self._waiting and self._waiting[0].steps == steps:
-            self._size -= self._waiting.popleft().cost
+            self._drop_piece()
+
+    def _drop_piece(self) -> None:
+        piece = self._waiting.popleft()
+        self._size -= piece.cost
+        self._forget(piece.tickets)
+
+    def _may_seal(self) -> bool:
+        if len(self._sent) >= _MAX_UNACKED_BATCHES or self._unacked_bytes() > self._max_bytes // 4:
+            return False
+        return not self._waits_to_fill()
 
     def _seal(self) -> int | None:
         """Joins what waits into a batch, and returns its number."""
-        unacked_bytes = sum(batch.size for batch in self._sent.values())
-        if len(self._sent) >= _MAX_UNACKED_BATCHES or unacked_bytes > self._max_bytes // 4 or self._waits_to_fill():
-            return None
         pieces = [self._suspects.popleft()] if self._suspects else self._take()
         if not pieces and self.dropped_steps == self._reported_steps:
             return None
@@ -185,6 +241,9 @@ class Outbox:
         self._reported_steps = self.dropped_steps
         lowest = min((piece.serial for piece in pieces), default=0)
         self._sent[self._number] = _Sent(pieces, lowest, sum(piece.cost for piece in pieces))
+        if self.rescue:
+            tickets = (ticket for piece in pieces for ticket in piece.tickets)
+            self.rescue.save_batch(self._number, _joined(pieces), tickets)
         return self._number
 
     def _take(self) -> list[_Piece]:
@@ -198,10 +257,16 @@ class Outbox:
         for piece in pieces:
             del self._definitions[piece.data]
             self._definition_bytes -= len(piece.data)
-        while not self._definitions and self._waiting and (not pieces or self._waiting[0].cost <= room):
+        while self._waiting and not self._definitions:
+            if pieces and self._waiting[0].cost > room:
+                break
             pieces.append(self._waiting.popleft())
             room -= pieces[-1].cost
         return pieces
+
+
+def _joined(pieces: Sequence[_Piece]) -> bytes:
+    return b"".join([piece.data for piece in pieces])
 
 
 def _cost(data: bytes) -> int:

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 from collector.client.notices import warn_once
 from collector.client.transport.definitions import Definitions
-from collector.client.transport.entries import Deferred, Entry, NodeEntry, Status, TimedOp, timed_op
+from collector.client.transport.entries import Deferred, Entry, NodeEntry, Saved, Status, TimedOp, timed_op
 from collector.client.transport.outbox import Outbox
+from collector.client.transport.rescue_file import Ticket
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Op
 from collector.model.recording import Recording, Step
@@ -40,6 +41,7 @@ class _OpenStep:
     ops: dict[int, Op] = field(default_factory=dict)  # by `id()`, which is quicker than hashing an op
     nodes: defaultdict[str, list[NodeEvent]] = field(default_factory=lambda: defaultdict(list))
     timed: defaultdict[str, list[tuple[int, TimedOp]]] = field(default_factory=lambda: defaultdict(list))
+    tickets: list[Ticket] = field(default_factory=list)
     count: int = 0
 
 
@@ -50,24 +52,33 @@ class Packer:
     """
 
     def __init__(self, outbox: Outbox, definitions: Definitions) -> None:
-        self._outbox, self._definitions = outbox, definitions
+        self.op_entries = 0
+        """How many entries with ops it has been given."""
+        self._outbox = outbox
+        self._definitions = definitions
         self._open: defaultdict[StepId | None, _OpenStep] = defaultdict(_OpenStep)
         self._records: list[Step] = []  # of steps without events
+        self._record_tickets: list[Ticket] = []
         self._last_step: Step | None = None
+        self._owes_goodbye = False
         self._overdue_at = math.inf
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Entry | Saved) -> None:
+        tickets: Sequence[Ticket] = ()
+        if isinstance(entry, Saved):
+            tickets = (entry.ticket,)
+            entry = entry.entry
         try:
             if isinstance(entry, Step):
-                self._end_step(entry)
+                self._end_step(entry, tickets)
             elif isinstance(entry, TimedOp):
-                self._add_timed(entry)
+                self._add_timed(entry, tickets)
             elif isinstance(entry, Deferred):
-                self._add_deferred(entry)
+                self._add_deferred(entry, tickets)
             elif isinstance(entry, Status):
-                self._put(Recording(info=entry.info), [])
+                self._add_status(entry)
             else:
-                self._add_node(entry)
+                self._add_node(entry, tickets)
         except Exception as error:
             self._lose(error)
 
@@ -78,57 +89,80 @@ class Packer:
             if everything or time.monotonic() - held.since > _MAX_HELD_SECONDS:
                 self._release_step(step)
 
-    def report_idle(self, *, closing: bool) -> None:
-        """After a `release`: tells the daemon, once, that the next step is overdue or will never come."""
-        if self._last_step and (closing or time.monotonic() > self._overdue_at):
-            idle = Idle(after_step=self._last_step.id.number, closed=closing)
-            self._outbox.put([Batch(idle=idle).SerializeToString()], ())
-            self._last_step, self._overdue_at = None if closing else self._last_step, math.inf
+    def report_overdue(self) -> None:
+        """After a `release`: tells the daemon, once, that the next step is overdue."""
+        if time.monotonic() > self._overdue_at:
+            self._put_idle(Idle())
 
-    def _add_node(self, entry: NodeEntry) -> None:
+    def report_closed(self, error: str) -> None:
+        """After a `release`: tells the daemon, once, that no further step will come."""
+        if self._owes_goodbye:
+            self._owes_goodbye = False
+            self._put_idle(Idle(closed=True, error=error))
+
+    def _put_idle(self, idle: Idle) -> None:
+        if self._last_step:
+            idle.after_step = self._last_step.id.number
+        self._outbox.put([Batch(idle=idle).SerializeToString()], ())
+        self._overdue_at = math.inf
+
+    def _add_node(self, entry: NodeEntry, tickets: Sequence[Ticket]) -> None:
         step, device, data, is_copy, label, op_type, details = entry
         stats = NodeExecStats.FromString(data)
         op = node_op(stats.node_name, op_type, bool(is_copy))
         event = node_event(op.id, stats, label[:_MAX_TEXT_LENGTH], details[:_MAX_TEXT_LENGTH])
-        self._holding(step, op).nodes[device].append(event)
+        self._holding(step, op, tickets).nodes[device].append(event)
 
-    def _add_timed(self, entry: TimedOp) -> None:
+    def _add_timed(self, entry: TimedOp, tickets: Sequence[Ticket]) -> None:
         op = timed_op(entry.name, entry.op_type, entry.kind, entry.stack)
-        self._holding(entry.step, op).timed[entry.device].append((op.id, entry))
+        self._holding(entry.step, op, tickets).timed[entry.device].append((op.id, entry))
 
-    def _holding(self, step: StepId | None, op: Op) -> _OpenStep:
+    def _holding(self, step: StepId | None, op: Op, tickets: Sequence[Ticket]) -> _OpenStep:
         if self._open[step].count >= _MAX_HELD_EVENTS:
             self._release_step(step)
         held = self._open[step]
         held.ops[id(op)] = op
+        held.tickets += tickets
         held.count += 1
+        self.op_entries += 1
         return held
 
-    def _end_step(self, record: Step) -> None:
+    def _add_status(self, status: Status) -> None:
+        recording = Recording(**status._asdict())
+        check_recording(recording, _LIMITS)
+        self._put(recording, [])
+        if status.info:
+            self._owes_goodbye = True
+
+    def _end_step(self, record: Step, tickets: Sequence[Ticket]) -> None:
         if record.id in self._open:
-            self._release_step(record.id, record)
+            self._release_step(record.id, record, tickets)
             return
         self._records.append(record)
+        self._record_tickets += tickets
         if len(self._records) >= _MAX_HELD_RECORDS:
             self._release_records()
 
-    def _add_deferred(self, entry: Deferred) -> None:
+    def _add_deferred(self, entry: Deferred, tickets: Sequence[Ticket]) -> None:
         make, step, record = entry
         began_ns = time.thread_time_ns()
+        self.op_entries += 1
         if step in self._open:
             self._release_step(step)
         with self._or_warn():
             recording = make()
             events = [replace(batch, step=step) for batch in recording.events]
-            steps = [replace(one, id=step) for one in recording.steps] if step and not record else []
+            steps = []
+            if step and not record:
+                steps = [replace(one, id=step) for one in recording.steps]
             data = replace(recording, ops=(), events=events, steps=steps)
             check_recording(data, _LIMITS)
             self._define(recording.ops)
             self._put(data, [step] if step else [])
         if record:
-            self._release_step(record.id, _charged(record, began_ns))
+            self._release_step(record.id, _charged(record, began_ns), tickets)
 
-    def _release_step(self, step: StepId | None, record: Step | None = None) -> None:
+    def _release_step(self, step: StepId | None, record: Step | None = None, tickets: Sequence[Ticket] = ()) -> None:
         began_ns = time.thread_time_ns()
         held = self._open.pop(step, None) or _OpenStep()
         events: list[EventBatch] = []
@@ -139,28 +173,33 @@ class Packer:
         records = self._usable([_charged(record, began_ns)], _checked_steps) if record else []
         with self._or_warn():
             self._define(list(held.ops.values()))
-            self._put(Recording(events=events, steps=records), [step] if step else [])
+            self._put(Recording(events=events, steps=records), [step] if step else [], [*held.tickets, *tickets])
 
     def _release_records(self) -> None:
         held, self._records = self._records, []
+        tickets, self._record_tickets = self._record_tickets, []
         if records := self._usable(held, _checked_steps):
             with self._or_warn():
-                self._put(Recording(steps=records), [record.id for record in records])
+                self._put(Recording(steps=records), [record.id for record in records], tickets)
 
     def _define(self, ops: Sequence[Op]) -> None:
         if new := self._usable(self._definitions.unseen(ops), _checked_ops):
             self._outbox.define(self._definitions.add(new))
 
-    def _put(self, recording: Recording, steps: Sequence[StepId]) -> None:
+    def _put(self, recording: Recording, steps: Sequence[StepId], tickets: Sequence[Ticket] = ()) -> None:
         self._release_records()  # they are older
         pieces = []
         for batch in cut(replace(recording, worker=""), run=""):
             batch.ClearField("sequence")
-            pieces.append(batch.SerializeToString())
-        self._outbox.put(filter(None, pieces), tuple(step.ordinal for step in steps))
+            if data := batch.SerializeToString():
+                pieces.append(data)
+        self._outbox.put(pieces, tuple(step.ordinal for step in steps), tickets)
         if recording.steps:
-            last = self._last_step = recording.steps[-1]
-            self._overdue_at = time.monotonic() + max(2 * (last.finish_ns - last.start_ns) / 1e9, _MIN_OVERDUE_SECONDS)
+            last = recording.steps[-1]
+            duration_seconds = (last.finish_ns - last.start_ns) / 1e9
+            self._last_step = last
+            self._owes_goodbye = True
+            self._overdue_at = time.monotonic() + max(2 * duration_seconds, _MIN_OVERDUE_SECONDS)
 
     def _usable(self, items: Sequence[Any], convert: Callable[..., Sequence[T]], *arguments: Any) -> list[T]:
         """Converts all items at once. If that fails, it halves them until the bad ones stand alone."""

@@ -9,12 +9,14 @@ from typing import Any
 
 import grpc
 
+from collector.client.clock import OwnCost
 from collector.client.notices import warn_once
-from collector.client.transport.connection import Credentials, explain, open_channel
+from collector.client.transport.connection import Credentials, Route, explain, open_channel
 from collector.client.transport.definitions import Definitions
 from collector.client.transport.outbox import Outbox
 from collector.model.run_settings import RunSettings
 from collector.model.sampling import settings_of
+from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.ingest_pb2 import Ack
 from collector.wire.format_1 import in_format_1
 
@@ -39,25 +41,31 @@ def keep_grpc_loaded(address: str, credentials: Credentials) -> None:
 
 
 class Sender:
-    """`ping` is a serialized batch without content, to which the daemon answers with the run's settings."""
+    """While it has nothing to send, it sends batches without content, which the daemon answers with the settings."""
 
     def __init__(
         self,
-        address: str,
-        credentials: Credentials,
-        ping: bytes,
+        route: Route,
         outbox: Outbox,
         definitions: Definitions,
         on_settings: Callable[[RunSettings], None],
+        cost: OwnCost,
     ) -> None:
-        self._address, self._credentials, self._ping = address, credentials, ping
-        self._outbox, self._definitions, self._on_settings = outbox, definitions, on_settings
+        self._address = route.address
+        self._credentials = route.credentials
+        self._ping = Batch(run=route.run, worker=route.worker).SerializeToString()
+        self._outbox = outbox
+        self._definitions = definitions
+        self._on_settings = on_settings
+        self._cost = cost
         self._jitter = random.Random()  # the job's own seeded sequence must stay as it is
         self._delay = _FIRST_DELAY_SECONDS
         self._retry_now = threading.Event()
         self._call: Any = None
         self._thread: threading.Thread | None = None
-        self._reached = self.connected = False
+        self._reached = False
+        self.connected = False
+        self.reconnections = 0
         self._daemon_format = 0  # as of its last ack, which always comes before data is sent
         self.tried = threading.Event()
 
@@ -102,9 +110,9 @@ class Sender:
                 if self._stopping:
                     return
                 self.tried.set()
-                cause = (
-                    explain(error, self._address, reached=self._reached) if isinstance(error, grpc.RpcError) else error
-                )
+                cause = error
+                if isinstance(error, grpc.RpcError):
+                    cause = explain(error, self._address, reached=self._reached)
                 warn_once(f"connection {self._address}", f"{cause} (the job goes on, and the client keeps trying)")
             if not self._stopping:
                 self._retry_now.wait(self._delay * self._jitter.uniform(0.5, 1.5))
@@ -118,11 +126,14 @@ class Sender:
             stream: Any = channel.stream_stream(_STREAM, response_deserializer=Ack.FromString)
             call = self._call = stream(self._requests(writer, answered, ended))
             try:
-                for ack in () if self._stopping else call:
-                    self._reached = self.connected = True
+                if self._stopping:  # `stop` came before there was a call to cancel
+                    return
+                for ack in call:
                     self._take(ack)
-                    answered.set()
-                    self.tried.set()
+                    if not answered.is_set():
+                        self._note_connection()
+                        answered.set()
+                    self._cost.count_thread()
             finally:
                 self._call, self.connected = None, False
                 call.cancel()
@@ -131,10 +142,18 @@ class Sender:
                 self._outbox.wake()
                 writer.get().join()  # no thread may be inside gRPC when the process forks
 
+    def _note_connection(self) -> None:
+        if self._reached:
+            self.reconnections += 1
+        self._reached = True
+        self.connected = True
+        self.tried.set()
+
     def _requests(
         self, writer: "SimpleQueue[threading.Thread]", answered: threading.Event, ended: threading.Event
     ) -> Iterator[bytes]:
         """Runs on a thread of gRPC's. Data waits for the first answer, since what is sent can no longer be dropped."""
+        threading.current_thread().name = "opcollector-writer"  # so that pulses leave it out
         writer.put(threading.current_thread())
         yield self._ping
         answered.wait()
@@ -150,6 +169,7 @@ class Sender:
                 continue
             last_sent = time.monotonic()
             yield data
+            self._cost.count_thread()
 
     def _take(self, ack: Ack) -> None:
         self._daemon_format = ack.format

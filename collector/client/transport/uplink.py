@@ -4,59 +4,92 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from queue import Empty, SimpleQueue
 
 from collector.client import process_events
+from collector.client.clock import OwnCost
 from collector.client.notices import warn_once
-from collector.client.transport.connection import Credentials
+from collector.client.transport import saved_entries
+from collector.client.transport.connection import Route
 from collector.client.transport.definitions import Definitions
-from collector.client.transport.entries import Deferred, Entry, TimedOp
+from collector.client.transport.entries import Deferred, Entry, Saved, Status, TimedOp
 from collector.client.transport.outbox import Outbox
 from collector.client.transport.packer import Packer
+from collector.client.transport.rescue_file import RescueFile, has_owner
 from collector.client.transport.sender import Sender
+from collector.model.recording import Step
 from collector.model.run_settings import RunSettings
-from collector.proto.v1.batch_pb2 import Batch
 
 _TICK_SECONDS = 0.5
 _ENTRY_BYTES = 256  # about what a raw entry takes
 _FRAME_BYTES = 96  # and each frame of its stack
 _MAX_DEFERRED = 8  # each may hold a whole trace
 _GRACE_SECONDS = 1.0
+_CHILD_GRACE_SECONDS = 0.2
+_SAVED_OPS_A_TICK = 500  # saving costs more than recording, so a flood of ops is saved only once it is in batches
+
+
+@dataclass
+class _Request:
+    """Asks the packer's thread for a round. A bare lock tells of its end, since a signal handler may use one."""
+
+    flush: bool = False
+    done: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Uplink:
-    """Callers append to `inbox` without a lock, and call `relieve` when it is longer than `inbox_limit`.
+    """Callers `add` entries. While `saves_ops` is false they may instead append to `inbox` without a lock, and call
+    `relieve` when it is longer than `inbox_limit`.
 
-    The threads start with the first such call, so that a forked child that records nothing has none.
+    A caller holds no lock that the threads need, so a signal handler may interrupt it and close.
+    The threads start with the first entry, so that a forked child that records nothing has none.
+    `parent_file` is, in a forked child, the rescue file of the process that will send what this one leaves.
     """
 
     def __init__(
         self,
-        address: str,
-        credentials: Credentials,
-        run: str,
-        worker: str,
+        route: Route,
         buffer_bytes: int,
         on_settings: Callable[[RunSettings], None],
+        cost: OwnCost,
+        parent_file: Path | None = None,
     ) -> None:
-        self.inbox: deque[Entry] = deque()
+        self.inbox: deque[Entry | Saved] = deque()
         self.inbox_limit = -1
-        self.outbox = Outbox(run, worker, buffer_bytes)
+        self.saves_ops = True
+        self.outbox = Outbox(route.run, route.worker, buffer_bytes)
+        self.parent_file = parent_file
+        self._route = route
+        self._cost = cost
         definitions = Definitions()
         self._packer = Packer(self.outbox, definitions)
-        ping = Batch(run=run, worker=worker).SerializeToString()
-        self._sender = Sender(address, credentials, ping, self.outbox, definitions, on_settings)
-        self._address, self._max_entries = address, buffer_bytes // _ENTRY_BYTES
+        self._sender = Sender(route, self.outbox, definitions, on_settings, cost)
+        self._max_entries = buffer_bytes // _ENTRY_BYTES
         self._max_frames = buffer_bytes // _FRAME_BYTES
-        self._deferred = self._frames = 0
-        self._packing = threading.RLock()
+        self._deferred = self._frames = self._saved_ops = 0  # since the last round
         self._lifecycle = threading.RLock()
-        self._wake = threading.Event()
-        self._flushes: deque[threading.Event] = deque()
+        self._requests: SimpleQueue[_Request] = SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._closing = self._closed = False
+        self._needs_settings = parent_file is None
+        self._closing_error: str | None = None  # set, if only to "", once it closes
+        self._closed = False
+
+    @property
+    def connected(self) -> bool:
+        return self._sender.connected
+
+    @property
+    def interruptions(self) -> int:
+        """Rises whenever the daemon may have missed something that it was told."""
+        return self._sender.reconnections + self.outbox.losses
 
     def add(self, entry: Entry) -> None:
-        self.inbox.append(entry)
+        if self._thread is None:
+            self.start()
+        self.inbox.append(self._saved(entry))
         if type(entry) is TimedOp:
             self._frames += len(entry.stack)
         elif type(entry) is Deferred:
@@ -65,30 +98,53 @@ class Uplink:
             self.relieve()
 
     def relieve(self) -> None:
-        """A caller that outruns the packer does that work itself. It waits for the CPU then, never for the daemon."""
+        """A caller that outruns the packer waits for it. That is a wait for the CPU, never for the daemon."""
         if self._closed:
             self.inbox.clear()
         elif self._thread is None:
             self.start()
-        else:
+        elif self._thread is not threading.current_thread():
+            self._needs_settings = False
             self.outbox.fill_batches()
-            self._pack()
+            done = self._ask(flush=False)
+            while not self._closed and not done.acquire(timeout=_TICK_SECONDS):
+                pass
+
+    def wait_for_daemon(self, timeout: float) -> bool:
+        """Whether a daemon has answered, as soon as the first try at that has ended."""
+        return (
+            self._thread is not None and self._sender.tried.wait(_for_lock(timeout)) and not self._sender.never_reached
+        )
+
+    def send_soon(self) -> None:
+        """Does not wait for the next tick."""
+        self._ask(flush=False)
 
     def start(self) -> None:
         with self._lifecycle:
             if self._thread is not None or self._closed:
                 return
-            thread = threading.Thread(target=self._run, name="opcollector-packer", daemon=True)
+            route = self._route
+            if self.outbox.rescue is None:
+                self.outbox.rescue = RescueFile.create(route.address, route.run, route.worker, self.outbox.stream)
+            self._thread = threading.Thread(target=self._run, name="opcollector-packer", daemon=True)
             try:
-                thread.start()
+                self._thread.start()
             except RuntimeError as error:
-                self.abandon()
+                self._thread = None
+                self.stop(keep_file=False)
                 warn_once("thread", f"this process is not profiled: {error}")
                 return
-            self._thread = thread
             self._sender.start()
             self.inbox_limit = self._max_entries
         process_events.cover_multiprocessing_exit()
+
+    def take_over(self, file: RescueFile) -> None:
+        """Goes on with the stream of a process that has ended. Call it in place of `start`."""
+        self.outbox.take_over(file)
+        self.inbox.extend(Saved(saved_entries.load(data), ticket) for ticket, data in file.entries.recover())
+        self._needs_settings = False
+        self.start()
 
     def flush(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
@@ -96,28 +152,33 @@ class Uplink:
             return not (self._closed and self.inbox)
         if self._closed:
             return self.outbox.wait_until_sent(0)
-        packed = threading.Event()
-        self._flushes.append(packed)
-        self._wake.set()
-        self._sender.hurry()
-        return packed.wait(timeout) and self.outbox.wait_until_sent(max(deadline - time.monotonic(), 0))
+        packed = self._ask(flush=True).acquire(timeout=_for_lock(timeout))
+        return packed and self.outbox.wait_until_sent(_for_lock(deadline - time.monotonic()))
 
-    def close(self, timeout: float) -> None:
+    def close(self, timeout: float, error: str = "") -> None:
+        """`error` is the exception that ends the process, if one does."""
+        handed_over = False
         if self._thread is not None and not self._closed:
-            self._closing = True
-            # A job that runs without a daemon should not be held up at its end.
             deadline = time.monotonic() + timeout
-            if not self.flush(min(timeout, _GRACE_SECONDS)) and not self._sender.never_reached:
-                self.flush(max(deadline - time.monotonic(), 0))
-            if self.inbox or not self.outbox.is_empty():
-                cause = f"connection {self._address}" if self._sender.never_reached else "unsent"
-                warn_once(cause, f"closing with data that the daemon at {self._address} has not acknowledged")
+            self._closing_error = error
+            handed_over = self._leave_to_parent(deadline)
+            if not handed_over:
+                self._send_the_rest(deadline)
+        self.stop(keep_file=handed_over)
+
+    def stop(self, *, keep_file: bool) -> None:
+        """Ends the threads at once."""
         with self._lifecycle:
-            self.abandon()
+            self._ignore_entries()
             self._sender.stop(_GRACE_SECONDS)
-        self._wake.set()
-        if self._thread:
+        self._ask(flush=False)
+        if self._thread and self._thread is not threading.current_thread():
             self._thread.join(_GRACE_SECONDS)
+        file, self.outbox.rescue = self.outbox.rescue, None
+        if file and keep_file:
+            file.release()
+        elif file:
+            file.remove()
 
     def pause(self) -> None:
         """Disconnects for a fork. With a call in progress, gRPC prints to stderr, and aborts a child that uses it."""
@@ -132,30 +193,107 @@ class Uplink:
             self._lifecycle.release()
 
     def abandon(self) -> None:
-        """Ignores all further entries. Takes no lock, since after a fork their holders are gone."""
-        self._closed, self.inbox_limit = True, -1
+        """For a forked child's copy. Takes no lock, since after a fork their holders are gone."""
+        self._ignore_entries()
+        self._lifecycle = threading.RLock()
+        self._thread = None
+        file, self.outbox.rescue = self.outbox.rescue, None
+        if file:
+            file.release()
+
+    def _ignore_entries(self) -> None:
+        self._closed = True
+        self.inbox_limit = -1
+
+    def _saved(self, entry: Entry) -> Entry | Saved:
+        file = self.outbox.rescue
+        if file is None or self._closed:
+            return entry
+        if not isinstance(entry, Step | Deferred | Status):
+            if not self.saves_ops:
+                return entry
+            self._saved_ops += 1
+            self.saves_ops = self._saved_ops < _SAVED_OPS_A_TICK or self.parent_file is not None
+        data = saved_entries.dump(entry)
+        try:
+            ticket = file.entries.append(data) if data else None
+        except ValueError:  # closed meanwhile
+            return entry
+        return Saved(entry, ticket) if ticket else entry
+
+    def _ask(self, *, flush: bool) -> threading.Lock:
+        request = _Request(flush)
+        request.done.acquire()
+        self._requests.put(request)
+        return request.done
+
+    def _leave_to_parent(self, deadline: float) -> bool:
+        """A child does not wait for a daemon that is slow to answer. Returns whether its parent will send the rest."""
+        if self.parent_file is None or self.outbox.rescue is None:
+            return False
+        if not self._ask(flush=True).acquire(timeout=_for_lock(deadline - time.monotonic())):
+            return False
+        self.outbox.wait_until_sent(min(_CHILD_GRACE_SECONDS, _for_lock(deadline - time.monotonic())))
+        return not self.outbox.is_empty() and has_owner(self.parent_file) and self.outbox.save_all()
+
+    def _send_the_rest(self, deadline: float) -> None:
+        # A job that runs without a daemon should not be held up at its end.
+        is_sent = self.flush(min(deadline - time.monotonic(), _GRACE_SECONDS))
+        if not is_sent and not self._sender.never_reached:
+            self.flush(deadline - time.monotonic())
+        if self.inbox or not self.outbox.is_empty():
+            address = self._route.address
+            cause = f"connection {address}" if self._sender.never_reached else "unsent"
+            warn_once(cause, f"closing with data that the daemon at {address} has not acknowledged")
 
     def _run(self) -> None:
-        self._sender.tried.wait(_GRACE_SECONDS)  # what is packed depends on the run's settings
+        self._wait_for_settings()
         while not self._closed:
-            self._wake.wait(_TICK_SECONDS)
-            self._wake.clear()
-            flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
-            with self._packing:
-                self._pack()
-                self._packer.release(everything=bool(flushes))
-                if self._sender.connected:  # this is not worth holding up a flush for
-                    self._packer.report_idle(closing=self._closing and bool(flushes))
-            self.outbox.wake()
-            for packed in flushes:
-                packed.set()
+            requests = self._next_requests()
+            flushing = any(request.flush for request in requests)
+            has_ops = self._pack()
+            self._packer.release(everything=flushing)
+            if flushing and self._closing_error is not None:
+                self._packer.report_closed(self._closing_error)
+            elif self._sender.connected:  # this is not worth holding up a flush for
+                self._packer.report_overdue()
+            if flushing:
+                self._sender.hurry()
+            if flushing or not requests or not has_ops:
+                self.outbox.wake()
+            self._cost.count_thread(is_watching=not has_ops)
+            for request in requests:
+                request.done.release()
 
-    def _pack(self) -> None:
-        with self._packing:
-            self._deferred = self._frames = 0
-            for _ in range(len(self.inbox)):
-                try:
-                    entry = self.inbox.popleft()
-                except IndexError:  # closed meanwhile
-                    return
-                self._packer.add(entry)
+    def _wait_for_settings(self) -> None:
+        """What is packed depends on the run's settings."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while self._needs_settings and not self._closed and time.monotonic() < deadline:
+            if self._sender.tried.wait(0.02):
+                return
+
+    def _next_requests(self) -> list[_Request]:
+        """Empty after a tick without any."""
+        requests = []
+        with suppress(Empty):
+            requests.append(self._requests.get(timeout=_TICK_SECONDS))
+            while True:
+                requests.append(self._requests.get_nowait())
+        return requests
+
+    def _pack(self) -> bool:
+        """Returns whether there were ops among the entries."""
+        ops_before = self._packer.op_entries
+        self._deferred = self._frames = self._saved_ops = 0
+        self.saves_ops = self.parent_file is not None or len(self.inbox) < _SAVED_OPS_A_TICK
+        for _ in range(len(self.inbox)):
+            try:
+                entry = self.inbox.popleft()
+            except IndexError:  # closed meanwhile
+                break
+            self._packer.add(entry)
+        return self._packer.op_entries > ops_before
+
+
+def _for_lock(seconds: float) -> float:
+    return min(max(seconds, 0), threading.TIMEOUT_MAX)

@@ -6,7 +6,8 @@ import sys
 import threading
 
 from collector import Client, QueryClient
-from collector.client.transport.connection import Credentials
+from collector.client.clock import OwnCost
+from collector.client.transport.connection import Credentials, Route
 from collector.client.transport.entries import TimedOp, timed_op
 from collector.client.transport.uplink import Uplink
 from collector.proto.v1.query_pb2 import Selector
@@ -176,13 +177,15 @@ def test_ops_get_their_names_once_a_limit_no_longer_refuses_the_run(start_daemon
     assert counts(daemon, run) == {"op": 1}
 
 
-def test_deep_stacks_that_wait_for_the_packer_count_against_the_buffer():
-    uplink = Uplink("unused:1", Credentials(), "run", "worker", 2**20, print)
-    uplink.inbox_limit, uplink._thread = 2**20, threading.current_thread()  # started, but with no packer at work
+def test_deep_stacks_that_wait_for_the_packer_count_against_the_buffer(shared_daemon, run):
+    uplink = Uplink(Route(shared_daemon.address, Credentials(), run, "worker"), 2**20, print, OwnCost())
     stack = ((sys._getframe().f_code, 1),) * 64
+    most_waiting = 0
     for _ in range(1000):
         uplink.add(TimedOp(None, "cpu:0", "op", "", "compute", stack, 1, 1, 1, 0, 0, ""))
-    assert 0 < len(uplink.inbox) * 64 * sys.getsizeof(stack[0]) <= 2**20
+        most_waiting = max(most_waiting, len(uplink.inbox))
+    uplink.stop(keep_file=False)
+    assert 0 < most_waiting * 64 * sys.getsizeof(stack[0]) <= 2**20
 
 
 def test_the_same_code_in_two_files_makes_two_ops():

@@ -1,0 +1,140 @@
+"""When a worker sends a pulse, and what it holds."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from collector.client.clock import now_ns
+from collector.client.meter.meter import Meter
+from collector.client.monitor.frames import RawFrame, all_stacks, plain_frame, sendable, stack_of
+from collector.model.ops import Frame
+from collector.model.pulses import GroupProgress, Pulse, ThreadStack
+from collector.wire.limits import MAX_PULSE_BYTES
+from collector.wire.workers import encode_pulse
+
+_LEAST_OVERDUE_NS = 3 * 10**9
+_OVERDUE_IN_STEPS = 2.5
+_LEAST_GAP_NS = 3 * 10**9 // 2
+_MOST_GAP_NS = 29 * 10**9
+_WATCH_AFTER_NS = 10**9 // 2
+_IDLE_CPU_SHARE = 0.02  # a thread that only polls uses less
+_MAX_FRAMES = 100
+_MAX_THREADS = 64
+_MAX_GROUP_BYTES = MAX_PULSE_BYTES // 2
+
+
+class _Activity(NamedTuple):
+    seen_ns: int
+    stack: list[RawFrame]
+    cpu_ns: int
+    io_counters: str
+
+
+class Pulses:
+    """For the monitor's thread."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._answered = 0
+        self._step_began_ns = 0  # of the step that the fields below are about
+        self._next_ns = 0
+        self._activity: _Activity | None = None
+        self._moved_ns = 0
+
+    def watch(self) -> None:
+        """Call it a few times a second. Notes when the thread that runs the steps was last seen to move."""
+        began_ns = self._meter.open_since_ns
+        if began_ns != self._step_began_ns:
+            self._step_began_ns = began_ns
+            self._next_ns = 0
+            self._activity = None
+        if now_ns() - began_ns < _WATCH_AFTER_NS:
+            self._moved_ns = now_ns()
+            return
+        activity = _activity_of(self._steps_thread())
+        if self._activity is None or _has_moved(self._activity, activity):
+            self._moved_ns = activity.seen_ns
+        self._activity = activity
+
+    def is_overdue(self, usual_ns: int) -> bool:
+        return self._meter.open_for_ns() > max(_LEAST_OVERDUE_NS, _OVERDUE_IN_STEPS * usual_ns)
+
+    def is_due(self, usual_ns: int, request: int) -> bool:
+        return request > self._answered or (self.is_overdue(usual_ns) and now_ns() >= self._next_ns)
+
+    def make(self, usual_ns: int, request: int, groups: Sequence[GroupProgress]) -> Pulse:
+        meter = self._meter
+        last_end = meter.last_end
+        overdue = self.is_overdue(usual_ns)
+        since_ns = last_end.finish_ns if last_end else meter.process_start_ns or meter.open_since_ns
+        elapsed_ns = max(now_ns() - since_ns, 0)
+        self._answered = max(request, self._answered)
+        if overdue:
+            self._next_ns = now_ns() + min(max(_LEAST_GAP_NS, elapsed_ns // 12), _MOST_GAP_NS)
+
+        groups = _fitting_groups(groups)
+        room = MAX_PULSE_BYTES - 1024 - encode_pulse(Pulse(groups=groups)).ByteSize()
+        return Pulse(
+            after_step=last_end.number if last_end else None,
+            overdue=overdue,
+            request=self._answered,
+            elapsed_ns=elapsed_ns,
+            still_ns=min(now_ns() - self._moved_ns, elapsed_ns),
+            phase=meter.phases.current or ("step" if meter.in_step else ""),
+            threads=_thread_stacks(self._steps_thread(), room),
+            groups=groups,
+        )
+
+    def _steps_thread(self) -> threading.Thread:
+        thread = self._meter.steps_thread
+        return thread if thread is not None and thread.is_alive() else threading.main_thread()
+
+
+def _activity_of(thread: threading.Thread) -> _Activity:
+    task = Path(f"/proc/self/task/{thread.native_id}")
+    cpu_ns, io_counters = 0, ""
+    with suppress(OSError, ValueError, IndexError):
+        cpu_ns = int((task / "schedstat").read_text().split()[0])
+    with suppress(OSError):
+        io_counters = (task / "io").read_text()
+    return _Activity(now_ns(), stack_of(thread.ident), cpu_ns, io_counters)
+
+
+def _has_moved(before: _Activity, after: _Activity) -> bool:
+    has_worked = after.cpu_ns - before.cpu_ns > _IDLE_CPU_SHARE * (after.seen_ns - before.seen_ns)
+    return has_worked or after.stack != before.stack or after.io_counters != before.io_counters
+
+
+def _fitting_groups(groups: Sequence[GroupProgress]) -> tuple[GroupProgress, ...]:
+    """If there are too many, those with a collective under way stay."""
+    kept = tuple(groups)
+    while encode_pulse(Pulse(groups=kept)).ByteSize() > _MAX_GROUP_BYTES:
+        busy_first = sorted(kept, key=lambda group: group.enqueued <= group.completed)
+        kept = tuple(busy_first[: len(kept) // 2])
+    return kept
+
+
+def _thread_stacks(steps_thread: threading.Thread, room: int) -> tuple[ThreadStack, ...]:
+    """The thread that runs the steps, then as many of the job's others as fit into `room` bytes."""
+    stacks = all_stacks()
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    threads: list[ThreadStack] = []
+    for thread_id in sorted(stacks, key=lambda one: one != steps_thread.ident):
+        name = names.get(thread_id, f"thread {thread_id}")
+        if name.startswith("opcollector-"):
+            continue
+        frames = []
+        room -= len(name.encode(errors="replace")) + 16
+        for raw_frame in reversed(stacks[thread_id][-_MAX_FRAMES:]):
+            frame = Frame(*plain_frame(*raw_frame))
+            room -= len(frame.file.encode()) + len(frame.function.encode()) + 24
+            if room < 0:
+                break
+            frames.append(frame)
+        if frames:
+            threads.append(ThreadStack(sendable(name), thread_id == steps_thread.ident, tuple(reversed(frames))))
+        if room < 0 or len(threads) == _MAX_THREADS:
+            break
+    return tuple(threads)

@@ -1,0 +1,107 @@
+"""What the monitor asks the system and the adapters: gauges, who the worker is, and how far its groups are."""
+
+import os
+import platform
+import socket
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from collector.client.identity import launcher_rank
+from collector.client.meter import host
+from collector.client.monitor.frames import sendable
+from collector.client.monitor.nvml import DeviceReader
+from collector.client.notices import warn_once
+from collector.model.pulses import GroupProgress
+from collector.model.worker_info import WorkerInfo
+
+T = TypeVar("T")
+
+_PACKAGES = ("torch", "jax", "tensorflow", "keras")
+_MAX_WARNINGS = 32
+_LIMIT_EVERY_READINGS = 60  # a container's limit seldom changes, and takes several files to read
+
+
+class Readings:
+    """The monitor's thread calls what adapters add. A function that raises costs one warning, and is dropped."""
+
+    def __init__(self) -> None:
+        self._gauges: list[Callable[[], Mapping[str, int]]] = []
+        self._describers: list[Callable[[WorkerInfo], WorkerInfo]] = []
+        self._progress: list[Callable[[], Sequence[GroupProgress]]] = []
+        self._warnings: dict[str, None] = {}
+        self._devices: tuple[str, ...] = ()
+        self._read_devices: tuple[str, ...] = ()
+        self._device_reader: DeviceReader | None = None
+        self._limit_bytes: int | None = None
+        self._gauge_readings = 0
+
+    def add_gauge(self, read: Callable[[], Mapping[str, int]]) -> None:
+        """`read` is called about once a second. Its latest vitals go into each step that is measured in full."""
+        self._gauges.append(read)
+
+    def add_describer(self, describe: Callable[[WorkerInfo], WorkerInfo]) -> None:
+        """`describe` is called every few seconds and at the end, and returns its argument with what it knows added."""
+        self._describers.append(describe)
+
+    def add_progress(self, read: Callable[[], Sequence[GroupProgress]]) -> None:
+        """`read` is called for each pulse."""
+        self._progress.append(read)
+
+    def watch_devices(self, uuids: Sequence[str]) -> None:
+        """Names the NVIDIA GPUs that the job uses. Only then is NVML loaded, on the monitor's thread."""
+        self._devices = tuple(uuids)
+
+    def warn(self, sentence: str) -> None:
+        """Tells the daemon's users what cannot be measured here, and why."""
+        if len(self._warnings) < _MAX_WARNINGS:
+            self._warnings[sendable(sentence)] = None
+
+    def gauges(self) -> dict[str, int]:
+        if self._gauge_readings % _LIMIT_EVERY_READINGS == 0:
+            self._limit_bytes = host.memory_limit_bytes()
+        self._gauge_readings += 1
+        gauges = {"memory_limit_bytes": self._limit_bytes} if self._limit_bytes else {}
+        gauges.update(self._device_gauges())
+        for read in list(self._gauges):
+            gauges.update(_call(self._gauges, read) or {})
+        return gauges
+
+    def info(self) -> WorkerInfo:
+        versions = {"python": platform.python_version()}
+        for name in _PACKAGES:
+            if version := getattr(sys.modules.get(name), "__version__", ""):
+                versions[name] = str(version)
+        info = WorkerInfo(socket.gethostname(), os.getpid(), launcher_rank(), self._devices, versions=versions)
+        for describe in list(self._describers):
+            info = _call(self._describers, describe, info) or info
+        return replace(info, warnings=(*info.warnings, *self._warnings))
+
+    def progress(self) -> list[GroupProgress]:
+        groups: list[GroupProgress] = []
+        for read in list(self._progress):
+            groups += _call(self._progress, read) or ()
+        return groups
+
+    def _device_gauges(self) -> dict[str, int]:
+        try:
+            if self._devices != self._read_devices:
+                self._read_devices = self._devices
+                self._device_reader = DeviceReader(self._devices) if self._devices else None
+            return self._device_reader.read() if self._device_reader else {}
+        except Exception as error:
+            self._device_reader = None
+            cause = "nvidia-ml-py is not installed" if isinstance(error, ImportError) else f"NVML failed: {error}"
+            self.warn(f"the GPU's clock, throttling and power are not measured, since {cause}")
+            return {}
+
+
+def _call(among: list[Callable[..., T]], function: Callable[..., T], *arguments: object) -> T | None:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        if function in among:
+            among.remove(function)
+        warn_once("reading", f"a reading is left out from now on: {error}")
+        return None
