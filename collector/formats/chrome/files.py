@@ -91,7 +91,7 @@ def _worker_of(label: str) -> str:
 
 def _kineto_part(file: TraceFile, section: _Section, header: Header, origin: Origin, label: str) -> Part:
     reader, others, worker = section.reader, section.reader.others, origin.worker
-    info = replace(header.worker_info(reader.groups.values()), pid=section.pid())
+    info = replace(header.worker_info(reader.groups.values(), reader.pipelines()), pid=section.pid())
     if label:  # the header is that of the first rank only
         rank = _ONE_RANK.fullmatch(label)
         info = replace(info, host="", rank=int(rank[1]) if rank else None, groups=tuple(reader.groups.values()))

@@ -52,12 +52,15 @@ class Header(msgspec.Struct):
     def device_models(self) -> dict[int, str]:
         return {_whole_number(device.id, 0): device.name for device in self.devices or () if device.name}
 
-    def worker_info(self, groups_in_events: Iterable[ProcessGroup]) -> WorkerInfo:
+    def worker_info(self, groups_in_events: Iterable[ProcessGroup], pipelines: Iterable[str] = ()) -> WorkerInfo:
         """The header lists whole groups, so it counts before what the collectives say."""
         groups = {group.name: group for group in groups_in_events}
         for group in self._groups():
             if group.ranks or group.name not in groups:
                 groups[group.name] = group
+        for name in pipelines:
+            marked = f"{groups[name].description} [pipeline]"
+            groups[name] = ProcessGroup(name, marked, groups[name].ranks)
         return WorkerInfo(host=str(self.host_name or ""), rank=self.rank(), groups=tuple(groups.values()))
 
     def _groups(self) -> Iterable[ProcessGroup]:

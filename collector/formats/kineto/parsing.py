@@ -1,6 +1,6 @@
 """Reads the events of the Chrome trace JSON that `torch.profiler` exports."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple, TextIO
 
 import msgspec
@@ -77,6 +77,7 @@ class EventReader:
         self.trace = Trace()
         self.others = OtherEvents()
         self.groups: dict[str, ProcessGroup] = {}  # those that collectives name
+        self._sends_ahead: Counter[str] = Counter()  # by group: its sends and receives, less its other collectives
         self._threads: dict[tuple[object, object], str] = {}
         self._first_pid: dict[str, str] = {}
         self._inputs: dict[tuple[bytes, bytes, bytes], Inputs] = {}
@@ -132,6 +133,10 @@ class EventReader:
         except BAD_NUMBER:
             self.trace.duration_ns[begun.row] = LOST
 
+    def pipelines(self) -> set[str]:
+        """The names of the groups whose members mostly send to each other."""
+        return {name for name, ahead in self._sends_ahead.items() if ahead > 0}
+
     def _add(self, event: KinetoEvent, duration_us: Any) -> None:
         try:
             start_ns, duration_ns = nanoseconds(event.ts), nanoseconds(duration_us)
@@ -144,6 +149,8 @@ class EventReader:
         if args.group_name is not None and str(args.group_name) not in self.groups:
             group = process_group(args.group_name, args.group_description, args.group_ranks)
             self.groups[group.name] = group
+        if args.group_name is not None:
+            self._sends_ahead[str(args.group_name)] += 1 if args.collective in ("send", "recv") else -1
 
         role = ROLES[category]
         if role in DEVICE_ROLES:
