@@ -1,23 +1,34 @@
-"""What each worker's devices did: compute, collectives, input, other work or nothing."""
+"""What each worker's devices did: compute, collectives, input, other work or nothing, and why they did nothing."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import groupby
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.model.history.steps import worker_key
+from collector.analysis.device_time.activity import Activity
+from collector.analysis.device_time.idle import Cause, Reason, idle_by_cause
+from collector.analysis.device_time.op_index import OpIndex
+from collector.analysis.device_time.spans import (
+    StepSpans,
+    by_stream,
+    by_worker,
+    coverage_of_events,
+    lane_numbers,
+    step_numbers,
+    stretch_spans,
+    times_of,
+)
+from collector.model.intervals import Times, covered_ns, uncovered
 from collector.model.ops import Kind
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.recording import is_accelerator
-from collector.model.totals import contains
-from collector.proto.v1.diagnosis_pb2 import BreakdownResponse, BreakdownRow
+from collector.proto.v1.diagnosis_pb2 import BreakdownResponse, BreakdownRow, IdleLine
 
-Times = NDArray[np.int64]
-Mask = NDArray[np.bool_]
+_HOST = ""
+_LINES_PER_REASON = 5
 
-_SUMS = ("span_ns", "idle_ns", "compute_ns", "collective_ns", "input_ns", "other_ns")
+_Intervals = tuple[Times, Times]
 
 
 def break_down(profile: Profile) -> BreakdownResponse:
@@ -28,129 +39,131 @@ def break_down(profile: Profile) -> BreakdownResponse:
 
 
 class Breakdown:
-    """Takes events a few workers at a time, so that a large run's need not be in memory together."""
+    """Takes events a few workers at a time, so that a large run's need not be in memory together.
 
-    def __init__(self, profile: Profile) -> None:
+    With `devices` only those get rows. The events of the others still explain their idle time.
+    """
+
+    def __init__(self, profile: Profile, devices: Collection[str] | None = None) -> None:
         self._profile = profile
-        self._op_ids = np.array(sorted(profile.ops), np.uint64)
-        self._kinds = np.array([*(profile.ops[op_id].kind for op_id in self._op_ids.tolist()), Kind.COMPUTE])
-        self._owners = np.ascontiguousarray(profile.steps["worker"])
+        self._devices = devices
+        self._ops = OpIndex(profile)
+        self._spans = StepSpans(profile)
         self._rows: list[BreakdownRow] = []
         self._numbers: set[int] = set()
 
     def add(self, events: Iterable[WorkerEvents]) -> None:
         """All of a worker's events must come together."""
-        for worker, own in groupby(events, lambda one: one.worker):
+        for worker, own in by_worker(events):
+            on_host = [one for one in own if not is_accelerator(one.batch.device)]
             by_device = defaultdict(list)
             for one in own:
-                by_device[one.batch.device if is_accelerator(one.batch.device) else ""].append(one)
-            for device in sorted(by_device.keys() - {""}) or [""]:
-                self._rows.append(self._row(worker, device, by_device[device]))
+                if self._devices is None or one.batch.device in self._devices:
+                    by_device[one.batch.device if is_accelerator(one.batch.device) else _HOST].append(one)
+            if len(by_device) > 1:
+                by_device.pop(_HOST, None)
+            for device, of_device in by_device.items():
+                self._numbers |= step_numbers(of_device)
+                self._rows.append(self._row(worker, device, of_device, on_host))
 
     def response(self) -> BreakdownResponse:
-        coverage = self._profile.coverage()
+        coverage = coverage_of_events(self._profile, self._numbers)
         if not self._rows:
             coverage.notes.append(
                 "no events are retained here, and a breakdown needs them; it covers the latest profiled steps"
             )
-        elif self._numbers:
-            coverage.first_step, coverage.last_step = min(self._numbers), max(self._numbers)
-            coverage.steps = coverage.profiled_steps = len(self._numbers)
         return BreakdownResponse(rows=sorted(self._rows, key=lambda row: (row.worker, row.device)), coverage=coverage)
 
-    def _row(self, worker: str, device: str, events: Sequence[WorkerEvents]) -> BreakdownRow:
-        self._numbers.update(one.batch.step.number for one in events if one.batch.step)
-        streams = defaultdict(list)  # each has a clock of its own
-        for one in events:
-            streams[one.stream].append(one)
-        *sums, overlap_ns, collectives_ns = np.sum([self._sums(some, device) for some in streams.values()], axis=0)
-        row = BreakdownRow(worker=worker, device=device)
-        for name, value in zip(_SUMS, sums, strict=True):
-            setattr(row, name, int(value))
+    def _row(
+        self, worker: str, device: str, events: Sequence[WorkerEvents], on_host: Sequence[WorkerEvents]
+    ) -> BreakdownRow:
+        sums: Counter[str] = Counter()
+        idle: Counter[Cause] = Counter()
+        for stream in by_stream(events):
+            starts, ends = times_of([one.batch for one in stream])
+            spans = stretch_spans(stream, starts, ends)
+            if device == _HOST and len((steps := self._spans.of(stream))[0]):
+                spans = steps
+            gaps = uncovered(*spans, starts, ends)
+            sums.update(self._busy_times(stream, starts, ends, is_host=device == _HOST))
+            sums["idle_ns"] += int((gaps[1] - gaps[0]).sum())
+            if device != _HOST:
+                idle.update(self._explain(stream, [one for one in on_host if one.stream == stream[0].stream], gaps))
+
+        overlap_ns, in_collectives_ns = sums.pop("overlap_ns"), sums.pop("in_collectives_ns")
+        for cause, time_ns in idle.items():
+            sums[f"idle_{cause.reason}_ns"] += time_ns
+        row = BreakdownRow(worker=worker, device=device, idle_lines=_costliest_lines(idle))
+        for name, time_ns in sums.items():
+            setattr(row, name, time_ns)
         row.non_compute_ns = row.collective_ns + row.input_ns + row.other_ns
-        row.overlap_pct = round(100 * int(overlap_ns) / max(int(collectives_ns), 1), 2)
+        row.span_ns = row.idle_ns + row.compute_ns + row.non_compute_ns
+        row.overlap_pct = round(100 * overlap_ns / max(in_collectives_ns, 1), 2)
         return row
 
-    def _sums(self, events: Sequence[WorkerEvents], device: str) -> list[int]:
-        """`_SUMS`, then the time in which collectives and compute both ran, and the time in which collectives did."""
-        starts = np.concatenate([one.batch.column("start_ns") for one in events])
-        ends = starts + np.concatenate([one.batch.column("duration_ns") for one in events])
-        kinds = np.concatenate([self._kinds_of(one.batch.op_ids)[one.batch.packed["op"]] for one in events])
-        spans = _stretches(events) if device else self._host_steps(events)
-        line = _TimeLine(np.r_[starts, spans[:, 0]], np.r_[ends, spans[:, 1]])
-        every = np.arange(len(starts))
-        busy = line.covered(every)
-        span = busy | line.covered(np.arange(len(starts), len(starts) + len(spans)))
-        collective, waiting = (line.covered(every[kinds == kind]) for kind in (Kind.COLLECTIVE, Kind.INPUT))
-        computing = kinds == Kind.COMPUTE
-        compute = line.covered(every[computing]) if device else _host_compute(line, events, kinds)
-        parts = (
-            span,
-            span & ~busy,
-            compute,
-            collective & ~compute,
-            waiting & ~collective & ~compute,
-            busy & ~waiting & ~collective & ~compute,
-            collective & compute,
-            collective,
-        )
-        return [line.length(part) for part in parts]
+    def _busy_times(self, events: Sequence[WorkerEvents], starts: Times, ends: Times, is_host: bool) -> dict[str, int]:
+        """A moment counts for the first of these that runs in it: compute, a collective, input, anything else."""
+        kinds = np.concatenate([self._ops.kinds_of_events(one.batch) for one in events])
 
-    def _kinds_of(self, op_ids: NDArray[np.uint64]) -> Times:
-        return self._kinds[np.where(contains(self._op_ids, op_ids), np.searchsorted(self._op_ids, op_ids), -1)]
+        def of_kind(kind: Kind) -> _Intervals:
+            own = kinds == kind
+            return (starts, ends) if own.all() else (starts[own], ends[own])
 
-    def _host_steps(self, events: Sequence[WorkerEvents]) -> Times:
-        """The start and end of each step, by its record where it has one."""
-        key = np.uint64(worker_key(events[0].worker))
-        rows = self._profile.steps[np.searchsorted(self._owners, key) : np.searchsorted(self._owners, key, "right")]
-        indexes = [one.batch.step.ordinal for one in events if one.batch.step]
-        rows = rows[(rows["stream"] == events[0].stream) & (rows["finished"] > 0) & np.isin(rows["index"], indexes)]
-        return np.column_stack([rows["start_ns"], rows["finish_ns"]]) if len(rows) else _stretches(events)
+        compute = _joined(*_host_compute(events, starts, ends, kinds)) if is_host else of_kind(Kind.COMPUTE)
+        collectives, waits = of_kind(Kind.COLLECTIVE), of_kind(Kind.INPUT)
+        busy_ns = covered_ns(starts, ends)
+        compute_ns = busy_ns if compute[0] is starts else covered_ns(*compute)
+        in_collectives_ns = covered_ns(*collectives)
+        with_collectives_ns = covered_ns(*_joined(compute, collectives)) if in_collectives_ns else compute_ns
+        with_input_ns = covered_ns(*_joined(compute, collectives, waits)) if len(waits[0]) else with_collectives_ns
+        return {
+            "compute_ns": compute_ns,
+            "collective_ns": with_collectives_ns - compute_ns,
+            "input_ns": with_input_ns - with_collectives_ns,
+            "other_ns": busy_ns - with_input_ns,
+            "overlap_ns": compute_ns + in_collectives_ns - with_collectives_ns,
+            "in_collectives_ns": in_collectives_ns,
+        }
+
+    def _explain(
+        self, on_device: Sequence[WorkerEvents], on_host: Sequence[WorkerEvents], gaps: _Intervals
+    ) -> Counter[Cause]:
+        if not on_host or not len(gaps[0]):
+            return +Counter({Cause(Reason.UNKNOWN): int((gaps[1] - gaps[0]).sum())})
+        events = [*on_host, *on_device]
+        activity = Activity(events, self._ops, self._spans.of(events))
+        return idle_by_cause(activity, on_device[0].batch.device, *gaps)
 
 
-class _TimeLine:
-    """Time, cut at every start and end of some intervals. A set of moments is a mask over the pieces."""
-
-    def __init__(self, starts: Times, ends: Times) -> None:
-        edges, places = np.unique(np.r_[starts, ends], return_inverse=True)
-        self._lengths, self._first, self._after = np.diff(edges), places[: len(starts)], places[len(starts) :]
-
-    def covered(self, intervals: NDArray[np.intp]) -> Mask:
-        size = len(self._lengths) + 1
-        opened, closed = (np.bincount(edge[intervals], minlength=size) for edge in (self._first, self._after))
-        return np.cumsum(opened - closed)[:-1] > 0
-
-    def length(self, moments: Mask) -> int:
-        return int(self._lengths[moments].sum())
+def _joined(*parts: _Intervals) -> _Intervals:
+    return np.concatenate([starts for starts, _ in parts]), np.concatenate([ends for _, ends in parts])
 
 
-def _stretches(events: Sequence[WorkerEvents]) -> Times:
-    """The first start and last end of each run of consecutive steps. Between runs nobody looked, so it is not idle."""
-    ordinals = sorted({one.batch.step.ordinal for one in events if one.batch.step})
-    run_of = {ordinal: ordinal - place for place, ordinal in enumerate(ordinals)}
-    one_run = len(set(run_of.values())) <= 1
-    runs: dict[int, tuple[int, int]] = {}
-    for one in events:
-        batch = one.batch
-        if one_run or batch.step:
-            run = run_of[batch.step.ordinal] if batch.step and not one_run else 0
-            start, end = batch.base_ns, int((batch.column("start_ns") + batch.column("duration_ns")).max())
-            known = runs.get(run, (start, end))
-            runs[run] = min(start, known[0]), max(end, known[1])
-    return np.array(list(runs.values()), np.int64)
-
-
-def _host_compute(line: _TimeLine, events: Sequence[WorkerEvents], kinds: Times) -> Mask:
+def _host_compute(
+    events: Sequence[WorkerEvents], starts: Times, ends: Times, kinds: NDArray[np.int8]
+) -> Iterator[_Intervals]:
     """Host ops nest, so a thread that is inside an op of another kind does not compute, whatever is around that op."""
-    numbers: dict[tuple[str, str], int] = {}
-    per_batch = []
-    for one in events:
-        own = [numbers.setdefault((one.batch.device, lane), len(numbers)) for lane in one.batch.lanes or ("",)]
-        per_batch.append(np.array(own)[one.batch.column("lane")])
-    lanes, computing = np.concatenate(per_batch), kinds == Kind.COMPUTE
-    mixed = np.intersect1d(lanes[computing], lanes[~computing])
-    compute = line.covered(np.flatnonzero(computing & ~np.isin(lanes, mixed)))
+    lanes, computes = lane_numbers([one.batch for one in events]), kinds == Kind.COMPUTE
+    mixed = np.intersect1d(lanes[computes], lanes[~computes])
+    only_computes = computes & ~np.isin(lanes, mixed)
+    yield starts[only_computes], ends[only_computes]
     for lane in mixed.tolist():
-        inside, other = (line.covered(np.flatnonzero((lanes == lane) & which)) for which in (computing, ~computing))
-        compute |= inside & ~other
-    return compute
+        own, other = (lanes == lane) & computes, (lanes == lane) & ~computes
+        yield uncovered(starts[own], ends[own], starts[other], ends[other])
+
+
+def _costliest_lines(idle: Counter[Cause]) -> list[IdleLine]:
+    """A few for each reason. A line has the op with the most time in it; where there is no line, ops stay apart."""
+    places: defaultdict[Cause, Counter[str]] = defaultdict(Counter)
+    for cause, time_ns in sorted(idle.items()):
+        if cause.line or cause.op:
+            places[cause._replace(op="") if cause.line else cause][cause.op] += time_ns
+
+    lines = []
+    listed: Counter[Reason] = Counter()
+    for place, by_op in sorted(places.items(), key=lambda entry: -entry[1].total()):
+        listed[place.reason] += 1
+        if listed[place.reason] <= _LINES_PER_REASON:
+            [(op, _)] = by_op.most_common(1)
+            lines.append(IdleLine(reason=place.reason, line=place.line, op=op, time_ns=by_op.total()))
+    return lines

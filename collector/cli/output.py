@@ -13,7 +13,7 @@ from collector.model.errors import InputError
 from collector.model.units import safe
 from collector.present.figures import covered_steps
 from collector.present.rows import Row, write_csv, write_json
-from collector.present.table import Column, table_lines
+from collector.present.table import Column, Table, table_lines
 from collector.proto.v1.query_pb2 import Coverage
 
 
@@ -25,6 +25,16 @@ def print_rows(rows: Sequence[Row], columns: Sequence[Column], output: Format, k
         write_csv(rows, sys.stdout, keys)
     elif rows and columns:
         print("\n".join(table_lines(rows, columns, terminal_width())))
+
+
+def print_tables(tables: Sequence[Table]) -> None:
+    """Those that have rows, with an empty line between two."""
+    for place, table in enumerate(table for table in tables if table.rows):
+        if place:
+            print()
+        if table.title:
+            print(safe(table.title))
+        print_rows(table.rows, table.columns, Format.table)
 
 
 def print_sentences(sentences: Sequence[str], *, gap: bool) -> None:

@@ -10,7 +10,7 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from collector.cli import options
 from collector.cli.options import Format, set_parameters
-from collector.cli.output import note, print_coverage, print_rows, print_sentences
+from collector.cli.output import note, print_coverage, print_rows, print_sentences, print_tables
 from collector.cli.source import Source, with_source
 from collector.present.rows import keys_of
 from collector.queries.query import Flag, Query, Request, Response
@@ -50,7 +50,10 @@ def print_answer(query: Query[Request, Response], request: Request, response: Re
     columns = query.columns_for(request, response)
     if output is Format.table:
         print_sentences(query.headline(response), gap=bool(rows and columns))
-    print_rows(rows, columns, output, keys_of(response))
+    if output is Format.table and query.tables:
+        print_tables(query.tables(request, response))
+    else:
+        print_rows(rows, columns, output, keys_of(response))
     total_rows = getattr(response, "total_rows", 0)
     if len(rows) < total_rows:
         note(f"{len(rows)} of {total_rows:,} rows; --limit 0 shows all")

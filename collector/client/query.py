@@ -7,10 +7,11 @@ from collector.client.transport.connection import Connection
 from collector.formats.tfprof.view_output import deliver, request_for
 from collector.formats.tfprof.view_result import Result
 from collector.model.tfprof.options import Options, step_selector
-from collector.proto.v1 import admin_pb2, diagnosis_pb2, findings_pb2, query_pb2, reports_pb2
+from collector.proto.v1 import admin_pb2, device_time_pb2, diagnosis_pb2, findings_pb2, query_pb2, reports_pb2
 from collector.proto.v1.admin_pb2_grpc import AdminStub
 from collector.proto.v1.backup_pb2 import BackupRequest
 from collector.proto.v1.backup_pb2_grpc import BackupsStub
+from collector.proto.v1.device_time_pb2_grpc import DeviceTimeStub
 from collector.proto.v1.diagnosis_pb2_grpc import DiagnosisStub
 from collector.proto.v1.findings_pb2_grpc import FindingsStub
 from collector.proto.v1.ingest_pb2 import RunSettings, StepRange
@@ -36,11 +37,13 @@ class QueryClient(Connection):
         self,
         run: str,
         *,
-        by: Literal["type", "op", "worker"] = "type",
+        by: Literal["type", "op", "worker", "launcher"] = "type",
+        side: Literal["both", "device", "host"] = "both",
         limit: int = 0,
         selector: Selector | None = None,
     ) -> query_pb2.TopResponse:
         request = TopRequest(run=run, selector=selector, by=TopRequest.By.Value(f"BY_{by.upper()}"), limit=limit)
+        request.side = TopRequest.Side.Value(f"SIDE_{side.upper()}")
         return self._call(QueryStub(self._channel).Top, request)
 
     def steps(
@@ -65,6 +68,26 @@ class QueryClient(Connection):
     def breakdown(self, run: str, *, selector: Selector | None = None) -> diagnosis_pb2.BreakdownResponse:
         request = diagnosis_pb2.BreakdownRequest(run=run, selector=selector)
         return self._call(DiagnosisStub(self._channel).Breakdown, request)
+
+    def critical_path(
+        self, run: str, *, by: Literal["type", "op", "line"] = "type", limit: int = 0, selector: Selector | None = None
+    ) -> device_time_pb2.CriticalPathResponse:
+        grouping = device_time_pb2.CriticalPathRequest.By.Value(f"BY_{by.upper()}")
+        request = device_time_pb2.CriticalPathRequest(run=run, selector=selector, by=grouping, limit=limit)
+        return self._call(DeviceTimeStub(self._channel).CriticalPath, request)
+
+    def collectives(
+        self, run: str, *, limit: int = 0, selector: Selector | None = None
+    ) -> device_time_pb2.CollectivesResponse:
+        request = device_time_pb2.CollectivesRequest(run=run, selector=selector, limit=limit)
+        return self._call(DeviceTimeStub(self._channel).Collectives, request)
+
+    def memory(
+        self, run: str, *, by: Literal["device", "step"] = "device", selector: Selector | None = None
+    ) -> device_time_pb2.MemoryResponse:
+        grouping = device_time_pb2.MemoryRequest.By.Value(f"BY_{by.upper()}")
+        request = device_time_pb2.MemoryRequest(run=run, selector=selector, by=grouping)
+        return self._call(DeviceTimeStub(self._channel).Memory, request)
 
     def diff(
         self,

@@ -1,7 +1,7 @@
 """Events, the executions of ops, as columns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from collector.model.errors import InputError
 SUMMED = ("micros", "flops", "bytes_accessed", "requested_bytes", "peak_bytes", "residual_bytes", "output_bytes")
 """The optional columns that add up to a column of the same name in `Totals`."""
 
-WORD_COLUMNS = ("lane", "label", "details", "shapes")
+WORD_COLUMNS = ("lane", "label", "details", "shapes", "collective", "python_line")
 """The optional columns that hold an index into `lanes` or `texts`."""
 
 
@@ -21,6 +21,17 @@ class StepId(NamedTuple):
 
     ordinal: int
     number: int
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryPeak:
+    """See `MemoryPeak` in batch.proto."""
+
+    device: str
+    time_ns: int
+    allocated_bytes: int
+    reserved_bytes: int = 0
+    alive_bytes: Mapping[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,6 +48,7 @@ class EventBatch:
     packed: Mapping[str, NDArray[Any]]
     lanes: tuple[str, ...] = ()
     texts: tuple[str, ...] = ()
+    memory_peaks: tuple[MemoryPeak, ...] = ()
 
     @classmethod
     def of(
@@ -51,6 +63,8 @@ class EventBatch:
         label: Sequence[str] = (),
         details: Sequence[str] = (),
         shapes: Sequence[str] = (),
+        collective: Sequence[str] = (),
+        python_line: Sequence[str] = (),
         **optional: ArrayLike,
     ) -> "EventBatch":
         """Packs one value for each event, of at least one event. Optional columns that say nothing are left out."""
@@ -66,7 +80,7 @@ class EventBatch:
                 columns[name] = values
         lanes: dict[str, int] = {}
         texts: dict[str, int] = {}
-        for name, words in zip(WORD_COLUMNS, (lane, label, details, shapes), strict=True):
+        for name, words in zip(WORD_COLUMNS, (lane, label, details, shapes, collective, python_line), strict=True):
             table = lanes if name == "lane" else texts
             if any(words):
                 columns[name] = np.array([table.setdefault(word, len(table)) for word in words], np.int64)
@@ -86,7 +100,8 @@ class EventBatch:
         """About the size on the wire, and never less."""
         words = (self.device, *self.lanes, *self.texts)
         text = len("".join(words).encode()) + 5 * len(words)
-        return 64 + self.op_ids.nbytes + sum(values.nbytes + 16 for values in self.packed.values()) + text
+        peaks = sum(48 + 4 * len(peak.device) + 24 * len(peak.alive_bytes) for peak in self.memory_peaks)
+        return 64 + self.op_ids.nbytes + sum(values.nbytes + 16 for values in self.packed.values()) + text + peaks
 
     def column(self, name: str) -> NDArray[np.int64]:
         """A column, widened. Starts are absolute, and an absent column reads as its default."""
@@ -103,12 +118,13 @@ class EventBatch:
         return [table[index] for index in self.packed[name].tolist()]
 
     def take(self, rows: slice | NDArray[Any]) -> "EventBatch":
-        """Some of the events, at least one."""
+        """Some of the events, at least one. The memory peaks come along."""
         columns: dict[str, Any] = {name: self.column(name)[rows] for name in self.packed if name != "op"}
         for name in columns.keys() & set(WORD_COLUMNS):
             table = self.lanes if name == "lane" else self.texts
             columns[name] = [table[index] for index in columns[name].tolist()]
-        return EventBatch.of(self.device, self.step, self.op_id[rows], **columns)
+        taken = EventBatch.of(self.device, self.step, self.op_id[rows], **columns)
+        return replace(taken, memory_peaks=self.memory_peaks)
 
 
 def _integers(name: str, values: ArrayLike) -> NDArray[np.int64]:

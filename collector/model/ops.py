@@ -67,6 +67,8 @@ class Op:
     xprof_row: bytes = b""  # the metadata of a handed-in `OpMetrics` row, serialized
     overflow: bool = False
     shapes_vary: bool = False
+    annotation: bool = False
+    launcher: str = ""
 
     def __hash__(self) -> int:
         return self._hash

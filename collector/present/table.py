@@ -41,6 +41,15 @@ class Column:
         return safe(str(value))
 
 
+@dataclass(frozen=True, slots=True)
+class Table:
+    """One of several tables of an answer."""
+
+    rows: Sequence[Row]
+    columns: Sequence[Column]
+    title: str = ""
+
+
 def table_lines(rows: Sequence[Row], columns: Sequence[Column], width: int) -> Iterator[str]:
     """The headings, and a line for each row. Texts are shortened to fit `width`."""
     shown = [column for column in columns if not column.optional or any(map(column.value_in, rows))]

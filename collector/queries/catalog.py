@@ -17,6 +17,9 @@ QUESTIONS = (
     "regressions",
     "diff",
     "breakdown",
+    "critical-path",
+    "collectives",
+    "memory",
 )
 
 

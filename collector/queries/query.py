@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from collector.model.tiers import Tier
 from collector.present.rows import Row, rows_of
-from collector.present.table import Column
+from collector.present.table import Column, Table
 from collector.proto.v1.query_pb2 import Selector
 
 if TYPE_CHECKING:
@@ -42,6 +42,14 @@ def _own_selection(request: Any) -> Selection:
     return Selection(request.run, request.selector)
 
 
+def with_all_devices(request: Any) -> Selection:
+    """For an answer that needs the events of all devices, and applies the selector's `devices` itself."""
+    selector = Selector()
+    selector.CopyFrom(request.selector)
+    selector.ClearField("devices")
+    return Selection(request.run, selector)
+
+
 def _no_sentences(response: object) -> Sequence[str]:
     return ()
 
@@ -65,6 +73,8 @@ class Query(Generic[Request, Response]):
     """What a table shows. JSON and CSV have all keys of the rows."""
     rows: Callable[[Response], Sequence[Row]] = rows_of
     """By default, the messages in the response's first repeated field."""
+    tables: Callable[[Request, Response], Sequence[Table]] | None = None
+    """For an answer that reads better as several tables. They replace the one of `rows` and `columns`."""
     headline: Callable[[Response], Sequence[str]] = _no_sentences
     """Sentences above a table."""
     notes: Callable[[Response], Sequence[str]] = _no_sentences

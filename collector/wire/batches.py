@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.model.errors import InputError, LimitError
-from collector.model.events import EventBatch, StepId
+from collector.model.events import EventBatch, MemoryPeak, StepId
 from collector.model.ops import Kind, Op, Shape
 from collector.model.recording import CoreSpec, Recording, Step
 from collector.model.vitals import Summary
@@ -24,7 +24,8 @@ _COLUMNS = {
     field: field.name for field in pb.EventColumns.DESCRIPTOR.fields if field.message_type is pb.Column.DESCRIPTOR
 }
 _WIDTHS = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
-_OP_SCALARS = ("name", "type", "module_id", "node", "in_graph", "device", "dtype", "overflow", "shapes_vary")
+_OP_FLAGS = ("node", "in_graph", "overflow", "shapes_vary", "annotation")
+_OP_SCALARS = ("name", "type", "module_id", "device", "dtype", "launcher", *_OP_FLAGS)
 _OP_COSTS = ("flops", "transcendentals", "bytes_accessed", "optimal_ns")
 _OP_LISTS = ("scope", "inputs", "shape", "extra_types")
 _CORE_FIELDS = [field.name for field in pb.CoreSpec.DESCRIPTOR.fields]
@@ -149,6 +150,7 @@ def _encode_events(events: EventBatch) -> pb.EventColumns:
         base_ns=events.base_ns,
         lanes=events.lanes,
         texts=events.texts,
+        memory_peaks=[pb.MemoryPeak(**asdict(peak)) for peak in events.memory_peaks],
     )
     if events.step is not None:
         message.step.index, message.step.number = events.step
@@ -172,7 +174,13 @@ def _decode_events(message: pb.EventColumns, previous: EventBatch | None) -> Eve
     step = StepId(message.step.index, message.step.number) if message.HasField("step") else None
     listed = message.op_ids
     op_ids = previous.op_ids if previous and not listed else _decode_op_ids(listed)
-    return EventBatch(message.device, step, op_ids, message.base_ns, packed, tuple(message.lanes), tuple(message.texts))
+    lanes, texts = tuple(message.lanes), tuple(message.texts)
+    peaks = tuple(map(_decode_peak, message.memory_peaks))
+    return EventBatch(message.device, step, op_ids, message.base_ns, packed, lanes, texts, peaks)
+
+
+def _decode_peak(peak: pb.MemoryPeak) -> MemoryPeak:
+    return MemoryPeak(peak.device, peak.time_ns, peak.allocated_bytes, peak.reserved_bytes, dict(peak.alive_bytes))
 
 
 @lru_cache(maxsize=64)  # steps and workers mostly run the same ops, and then share one array

@@ -34,6 +34,7 @@ class NodeEvent(NamedTuple):
     lane: str
     label: str
     details: str
+    shapes: str = ""
 
 
 @lru_cache(maxsize=16384)
@@ -49,7 +50,7 @@ def kind_of(op_type: str) -> Kind:
     return next((kind for kind, types in _KINDS.items() if types.fullmatch(op_type)), Kind.COMPUTE)
 
 
-def node_event(op_id: int, stats: NodeExecStats, label: str = "", details: str = "") -> NodeEvent:
+def node_event(op_id: int, stats: NodeExecStats, label: str = "", details: str = "", shapes: str = "") -> NodeEvent:
     """Time and memory are counted as tfprof does, except that the duration keeps nanoseconds where there are some."""
     micros = stats.op_end_rel_micros
     duration_ns = stats.op_end_rel_nanos or (micros or 1) * 1000
@@ -85,6 +86,7 @@ def node_event(op_id: int, stats: NodeExecStats, label: str = "", details: str =
         str(stats.thread_id or ""),
         label,
         details,
+        shapes,
     )
 
 

@@ -118,7 +118,7 @@ def _check_message(message: Batch | RecordOneOpRequest | StepDoneRequest) -> Non
 def _check_op(op: Op, limits: Limits) -> None:
     if not op.name:
         raise InputError("an op needs a name")
-    _check_text("an op's name, type or scope", max(op.name, op.type, *op.scope, key=len), limits)
+    _check_text("an op's name, type or scope", max(op.name, op.type, op.launcher, *op.scope, key=len), limits)
     depth = max(len(op.stack), len(op.scope) + op.node * op.name.count("/"))
     if depth > limits.max_depth:
         raise LimitError(f"op {op.name[:80]!r} has a stack or scope {depth} deep; max_depth is {limits.max_depth}")
@@ -142,6 +142,8 @@ def _check_events(events: EventBatch) -> None:
         "label": len(events.texts) - 1,
         "details": len(events.texts) - 1,
         "shapes": len(events.texts) - 1,
+        "collective": len(events.texts) - 1,
+        "python_line": len(events.texts) - 1,
         "duration_ps": 999,
         "self_ps": 999,
     }
@@ -155,6 +157,10 @@ def _check_events(events: EventBatch) -> None:
         raise InputError("op_ids lists an op that no event uses")
     if "self_ns" in events.packed and (events.packed["self_ns"] > events.packed["duration_ns"]).any():
         raise InputError("an event's self_ns is greater than its duration_ns")
+    for peak in events.memory_peaks:
+        check_label("device", peak.device)
+        for figure in (peak.time_ns, peak.allocated_bytes, peak.reserved_bytes, sum(peak.alive_bytes.values())):
+            _check_range("a figure of a memory peak", figure, _LARGEST)
 
 
 def _check_step(step: Step, limits: Limits) -> None:

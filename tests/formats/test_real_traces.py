@@ -53,7 +53,7 @@ def test_gpu_kernels_of_both_passes_hang_under_their_module_and_line(traces):
     profile, _ = read(traces / "pytorch/mi300_resnet.json.gz")
     [gpu] = [core for core in profile.cores() if core.device.startswith("gpu:")]
     with_flops = [profile.op(op_id) for op_id in gpu.totals.op_ids[gpu.totals["flops"] > 0].tolist()]
-    convolutions = [op for op in with_flops if "convolution" in op.scope[-1]]
+    convolutions = [op for op in with_flops if "convolution" in op.launcher]
     assert {op.scope[-1] for op in convolutions} == {"aten::miopen_convolution", "aten::convolution_backward"}
     assert all(op.scope[-2].startswith("Conv2d_") and op.stack[-1].function == "_conv_forward" for op in convolutions)
     assert gpu.totals.sum("flops") == profile.totals().sum("flops")

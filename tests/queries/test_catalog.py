@@ -47,7 +47,9 @@ def connect(address, right):
     return Remote(address, credentials=Credentials(f"{right}-token-of-some-length"))
 
 
-@pytest.mark.parametrize("name", ["top", "view", "report", "regressions", "diff", "breakdown"])
+@pytest.mark.parametrize(
+    "name", ["critical-path", "collectives", "memory", "top", "view", "report", "regressions", "diff", "breakdown"]
+)
 def test_a_daemon_and_files_give_the_same_answer(served, name):
     query, files = find_query(name), InMemory({"r": profile_of(RECORDINGS)})
     with connect(served, "read") as daemon:

@@ -1,28 +1,33 @@
 """Turns a trace into ops, steps and events: a kernel belongs to the op, stack and step that launched it."""
 
 import re
-from collections import defaultdict
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.formats.kineto.costs import does_the_work
+from collector.formats.kineto.collective_calls import call_of
+from collector.formats.kineto.costs.placing import EventCosts
 from collector.formats.kineto.memory import MemoryUse
 from collector.formats.kineto.nesting import Nesting, kind_of
-from collector.formats.kineto.trace import HOST, STEP_PREFIX, Inputs, Role, Trace
+from collector.formats.kineto.python_time import python_lines
+from collector.formats.kineto.tensors import Inputs, dtype_of, shapes_of
+from collector.formats.kineto.trace import HOST, STEP_PREFIX, Role, Trace
 from collector.formats.step_markers import by_step_and_core, marked_steps, step_at
+from collector.model.collective_calls import CollectiveCall
 from collector.model.collectives import launches_collectives
-from collector.model.events import EventBatch
-from collector.model.ops import Frame, Kind, Op, Shape
+from collector.model.events import EventBatch, MemoryPeak, StepId
+from collector.model.intervals import NONE, Rows, Times
+from collector.model.lines import line_of
+from collector.model.ops import Frame, Kind, Op
 from collector.model.recording import CoreSpec, Recording, Step
+from collector.model.shapes import shapes_text
 
 _FRAME = re.compile(r"(.*?)\((-?\d{1,9})\): (.*)", re.DOTALL)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _STEP_NUMBER = re.compile(r"[0-9]{1,18}")
-_DTYPES = {"double": "float64", "float": "float32", "c10::Half": "float16", "signed char": "int8"}
-_MAX_SHAPES = 64
 
 
 def attribute(trace: Trace) -> Recording:
@@ -36,84 +41,134 @@ class _Attribution:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._names = list(trace.names)
-        self._role, self._name, self._link = np.asarray(trace.role), np.asarray(trace.name), np.asarray(trace.link)
-        self._start, self._duration = np.asarray(trace.start_ns), np.asarray(trace.duration_ns)
+        self._role = np.asarray(trace.role)
+        self._name = np.asarray(trace.name)
+        self._link = np.asarray(trace.link)
+        self._start = np.asarray(trace.start_ns)
+        self._duration = np.asarray(trace.duration_ns)
         self._rows = np.flatnonzero((self._role <= Role.TRANSFER) & (self._duration >= 0))
+
         self._nesting = Nesting(trace)
-        self._site, self._costed = np.asarray(self._nesting.site), np.asarray(self._nesting.costed)
-        self._issued = self._start.copy()  # for a device op, when it was launched
+        self._site = np.asarray(self._nesting.site)
+        self._stacks: dict[int, tuple[Frame, ...]] = {}  # by path
+
+        # These are about device ops: when each was launched, and the innermost operator or annotation around that.
+        self._issued = self._start.copy()
+        self._launcher = np.full(len(trace), NONE, np.int32)
         self._flow = np.zeros(len(trace), np.int32)
-        self._flops, self._nbytes = np.zeros(len(trace), np.int64), np.array(trace.nbytes)
-        self._inputs: dict[int, Inputs] = {}  # by site
-        self._follow_launches()
-        self._hand_out_costs()
+        on_device = self._rows[self._role[self._rows] >= Role.KERNEL]
+        launch = self._follow_launches(on_device)
+        self._add_device_sites(on_device, launch)
+
+        self._kind_of_site = np.array([kind for *_, kind in self._nesting.sites], np.int8)
+        self._costs = self._place_costs(on_device)
+        self._memory = MemoryUse(trace, np.asarray(self._nesting.holder))
+        self._python_lines = python_lines(trace, self._nesting, self._line_of_stack) if len(on_device) else {}
+        self._has_shapes = any(trace.inputs)
 
     def recording(self) -> Recording:
         rows, trace = self._rows, self._trace
-        if not len(rows):
-            return Recording(steps=self._marked_steps())
-        ops = self._ops()
-        op_ids = np.array([op.id for op in ops], np.uint64)
         steps = self._marked_steps()
-        if steps:
-            step = step_at(steps, self._issued[rows])
-        else:
-            steps = marked_steps([(int(self._start[rows].min()), int((self._start + self._duration)[rows].max()), 0)])
-            step = np.zeros(len(rows), np.intp)
-        memory, threads = MemoryUse(trace, np.asarray(self._nesting.holder)), list(trace.threads)
-        batches, cores = [], {}
-        for step_id, gpu, members in by_step_and_core(steps, step, np.asarray(trace.device)[rows], self._start[rows]):
-            some = rows[members]
-            cores[gpu] = CoreSpec(trace.device_name(gpu), trace.gpu_names.get(gpu, ""))
-            lanes = np.asarray(trace.thread)[some].tolist()
-            lane_names = {lane: f"{'thread' if gpu == HOST else 'stream'} {threads[lane]}" for lane in set(lanes)}
-            moment = self._start[some] + self._duration[some] if gpu == HOST else self._issued[some]
-            columns: dict[str, Any] = {
-                "lane": [lane_names[lane] for lane in lanes],
-                "self_ns": np.asarray(self._nesting.self_ns)[some],
-                "flow": self._flow[some],
-                "flops": self._flops[some],
-                "bytes_accessed": self._nbytes[some],
-                **memory.columns(some, gpu, moment),
-            }
-            ids = op_ids[self._site[some]]
-            batches.append(
-                EventBatch.of(cores[gpu].device, step_id, ids, self._start[some], self._duration[some], **columns)
-            )
+        if not len(rows):
+            return Recording(steps=steps)
+
+        is_marked = bool(steps)
+        if not is_marked:
+            end_ns = (self._start + self._duration)[rows].max()
+            steps = marked_steps([(int(self._start[rows].min()), int(end_ns), 0)])
+
+        def step_of(times_ns: Times) -> Rows:
+            return step_at(steps, times_ns) if is_marked else np.zeros(len(times_ns), np.intp)
+
+        ops = self._ops()
+        op_id = np.array([op.id for op in ops], np.uint64)[self._site]
+        batches = []
+        devices = np.asarray(trace.device)[rows]
+        for step, device, members in by_step_and_core(steps, step_of(self._issued[rows]), devices, self._start[rows]):
+            batches.append(self._batch(step, device, rows[members], op_id))
+        for index, peak in self._memory.peaks(step_of(self._memory.time_ns), op_id):
+            _attach(peak, steps[index].id if index >= 0 else None, batches)
+
         distinct: dict[int, Op] = {}
         for op in ops:
             distinct[op.id] = op.merge(distinct.get(op.id, op))
-        return Recording(ops=list(distinct.values()), cores=list(cores.values()), events=batches, steps=steps)
+        cores = [CoreSpec(trace.device_name(one), trace.gpu_names.get(one, "")) for one in np.unique(devices).tolist()]
+        return Recording(ops=list(distinct.values()), cores=cores, events=batches, steps=steps)
 
-    def _follow_launches(self) -> None:
-        """Give each device op its launch's place, time and cost, and a flow that the two share."""
-        rows = self._rows
-        on_device = rows[self._role[rows] >= Role.KERNEL]
-        launches = rows[(self._role[rows] == Role.RUNTIME_CALL) & (self._link[rows] >= 0)]
-        launches = launches[np.argsort(self._link[launches], kind="stable")]
-        place = np.full(len(on_device), -1)
-        launcher = np.full(len(on_device), -1)
-        if len(launches):
-            found = np.minimum(np.searchsorted(self._link[launches], self._link[on_device]), len(launches) - 1)
-            matched = self._link[launches[found]] == self._link[on_device]
-            launched, launch = on_device[matched], launches[found[matched]]
-            self._issued[launched], self._costed[launched] = self._start[launch], self._costed[launch]
-            self._flow[launched] = self._flow[launch] = found[matched] + 1
-            place[matched] = self._site[launch]
-            launcher[matched] = np.asarray(self._nesting.holder)[launch]
-        kinds = self._device_kinds(on_device, launcher)
+    def _batch(self, step: StepId | None, device: int, rows: Rows, op_id: NDArray[np.uint64]) -> EventBatch:
+        start_ns, duration_ns = self._start[rows], self._duration[rows]
+        moment_ns = start_ns + duration_ns if device == HOST else self._issued[rows]
+        columns: dict[str, Any] = {
+            "lane": self._lanes(rows, "thread" if device == HOST else "stream"),
+            "self_ns": np.asarray(self._nesting.self_ns)[rows],
+            "flow": self._flow[rows],
+            "flops": self._costs.flops[rows],
+            "bytes_accessed": self._costs.nbytes[rows],
+            "collective": self._collective_calls(rows),
+            **self._memory.columns(rows, device, moment_ns),
+        }
+        if self._has_shapes:
+            columns["shapes"] = list(map(_shapes_text, self._inputs_of(rows)))
+        if self._python_lines and device == HOST:
+            columns["python_line"] = [self._python_lines.get(row, "") for row in rows.tolist()]
+        return EventBatch.of(self._trace.device_name(device), step, op_id[rows], start_ns, duration_ns, **columns)
+
+    def _lanes(self, rows: Rows, prefix: str) -> list[str]:
+        threads = list(self._trace.threads)
+        lanes = np.asarray(self._trace.thread)[rows].tolist()
+        names = {lane: f"{prefix} {threads[lane]}" for lane in set(lanes)}
+        return [names[lane] for lane in lanes]
+
+    def _inputs_of(self, rows: Rows) -> list[Inputs | None]:
+        """A device op has the arguments of the op with the cost that it shares, or else of its launcher."""
+        costed, launcher = np.asarray(self._nesting.costed)[rows], self._launcher[rows]
+        owners = np.where(launcher == NONE, rows, np.where(costed == NONE, launcher, costed))
+        return [self._trace.inputs[row] for row in owners.tolist()]
+
+    def _collective_calls(self, rows: Rows) -> list[str]:
+        texts = [""] * len(rows)
+        for place in np.flatnonzero(self._kind_of_site[self._site[rows]] == Kind.COLLECTIVE).tolist():
+            row = int(rows[place])
+            call = call_of(self._trace, self._names, row, int(self._launcher[row]), self._nesting.holder)
+            if call != CollectiveCall():
+                texts[place] = call.text()
+        return texts
+
+    def _follow_launches(self, on_device: Rows) -> Rows:
+        """Gives each device op its launch's time and cost, and a flow that the two share. Returns the launches."""
+        calls = self._rows[(self._role[self._rows] == Role.RUNTIME_CALL) & (self._link[self._rows] >= 0)]
+        if not len(calls):
+            return np.full(len(on_device), NONE, np.intp)
+        calls = calls[np.argsort(self._link[calls], kind="stable")]
+        nearest = np.minimum(np.searchsorted(self._link[calls], self._link[on_device]), len(calls) - 1)
+        is_found = self._link[calls[nearest]] == self._link[on_device]
+
+        launched, launch = on_device[is_found], calls[nearest[is_found]]
+        costed = np.asarray(self._nesting.costed)
+        costed[launched] = costed[launch]
+        self._issued[launched] = self._start[launch]
+        self._launcher[launched] = np.asarray(self._nesting.holder)[launch]
+        self._flow[launched] = self._flow[launch] = nearest[is_found] + 1
+        return np.where(is_found, calls[nearest], NONE)
+
+    def _add_device_sites(self, on_device: Rows, launch: Rows) -> None:
+        """A device op has the scope and stack of its launch."""
+        launch_site = np.where(launch == NONE, NONE, self._site[launch]).astype(np.int64)
+        kinds = self._device_kinds(on_device, self._launcher[on_device])
         # One number for the launch's site, the name and the kind, so that only distinct ones are looked at.
-        keys = ((place + 1) * len(self._names) + self._name[on_device]) * len(Kind) + kinds
+        keys = ((launch_site + 1) * len(self._names) + self._name[on_device]) * len(Kind) + kinds
         _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
-        sites, launch_sites, numbers = self._nesting.sites, list(self._nesting.sites), []
+
+        sites = self._nesting.sites
+        host_sites = list(sites)
+        numbers = []
         for first in firsts.tolist():
-            launch_site = place[first]
-            scope, stack = launch_sites[launch_site][:2] if launch_site >= 0 else (0, 0)
+            scope, stack = (0, 0) if launch_site[first] == NONE else host_sites[launch_site[first]][:2]
             site = scope, stack, self._trace.name[on_device[first]], Kind(kinds[first])
             numbers.append(sites.setdefault(site, len(sites)))
         self._site[on_device] = np.array(numbers, np.int32)[inverse]
 
-    def _device_kinds(self, rows: NDArray[np.intp], launcher: NDArray[np.int64]) -> NDArray[np.int64]:
+    def _device_kinds(self, rows: Rows, launcher: NDArray[np.int32]) -> NDArray[np.int64]:
         """What the trace states counts first, then the op that launched a kernel (a row, or -1), then its name."""
         names, name_of_row = np.unique(self._name[rows], return_inverse=True)
         by_name = np.array([kind_of(Role.KERNEL, self._names[name]) for name in names.tolist()], np.int64)
@@ -127,48 +182,64 @@ class _Attribution:
         stated[list(self._trace.stated_kinds)] = list(self._trace.stated_kinds.values())
         return np.where(stated[rows] >= 0, stated[rows], kinds)
 
-    def _hand_out_costs(self) -> None:
-        """Put each cost where the time is, so that rates mean something and nothing counts twice.
-
-        That is on the op's kernels, in proportion to their durations. With none it is on the op itself, or on the
-        backend inside it with the most self time, such as `aten::mkldnn_convolution`.
-        """
+    def _place_costs(self, on_device: Rows) -> EventCosts:
+        costs = EventCosts(self._trace, self._nesting)
         if not self._nesting.costs:
-            return
-        rows = self._rows[self._costed[self._rows] >= 0]
-        backend = np.array([does_the_work(name) for name in self._names])
-        kinds = np.array([kind for *_, kind in self._nesting.sites])
-        is_kernel = (self._role[rows] == Role.KERNEL) & (kinds[self._site[rows]] == Kind.COMPUTE)
-        rows = rows[is_kernel | ((self._role[rows] == Role.OPERATOR) & backend[self._name[rows]])]
-        inside = defaultdict(list)
-        for row, costed in zip(rows.tolist(), self._costed[rows].tolist(), strict=True):
-            inside[costed].append(row)
-        self_ns, role = self._nesting.self_ns, self._trace.role
-        for costed, cost in self._nesting.costs.items():
-            workers = [row for row in inside[costed] if role[row] == Role.KERNEL]
-            workers = workers or [max(inside[costed], key=self_ns.__getitem__)]
-            flops, nbytes, time_left = *cost, sum(self_ns[row] + 1 for row in workers)
-            for row in workers:
-                share = self_ns[row] + 1  # never 0
-                own_flops, own_bytes = flops * share // time_left, nbytes * share // time_left
-                self._flops[row], self._nbytes[row] = own_flops, own_bytes
-                flops, nbytes, time_left = flops - own_flops, nbytes - own_bytes, time_left - share
-                if role[row] == Role.KERNEL and (inputs := self._trace.inputs[costed]):
-                    self._inputs.setdefault(self._nesting.site[row], inputs)
+            return costs
+        is_compute = self._kind_of_site[self._site] == Kind.COMPUTE
+        costs.hand_out(self._rows, is_compute)
+
+        kernels = on_device[is_compute[on_device]]
+        kernels = kernels[np.argsort(self._start[kernels], kind="stable")]
+        device, stream = np.asarray(self._trace.device)[kernels], np.asarray(self._trace.thread)[kernels]
+        unlaunched = self._flow[kernels] == 0
+        for own_device, own_stream in set(zip(device[unlaunched].tolist(), stream[unlaunched].tolist(), strict=True)):
+            own = (device == own_device) & (stream == own_stream)
+            costs.repeat_for_unlaunched(kernels[own], ~unlaunched[own])
+        return costs
 
     def _ops(self) -> list[Op]:
-        """One for each site, with the shapes of its first event."""
+        """One for each site, with the shapes and the launcher of its first event."""
         _, firsts = np.unique(self._site[self._rows], return_index=True)
-        paths, ops = self._nesting.paths, []
-        stacks: dict[int, tuple[Frame, ...]] = {}
-        for (site, number), row in zip(self._nesting.sites.items(), self._rows[firsts].tolist(), strict=True):
-            scope, stack, name_number, kind = site
-            if stack not in stacks:
-                stacks[stack] = tuple(map(_frame, paths.names(stack)))
-            name, inputs = self._names[name_number], self._inputs.get(number) or self._trace.inputs[row]
-            shapes, dtype = (_shapes(inputs), _dtype(inputs)) if inputs else ((), "")
-            ops.append(Op(name, name, paths.names(scope), stacks[stack], kind=kind, input_shapes=shapes, dtype=dtype))
+        rows = self._rows[firsts]
+        varying = self._sites_whose_shapes_vary()
+        ops: list[Op] = []
+        for site, row, inputs in zip(self._nesting.sites, rows.tolist(), self._inputs_of(rows), strict=True):
+            scope, stack, name, kind = site
+            launcher = self._launcher[row]
+            op = Op(
+                name=self._names[name],
+                type=self._names[name],
+                scope=self._nesting.paths.names(scope),
+                stack=self._stack(stack),
+                kind=kind,
+                input_shapes=shapes_of(inputs) if inputs else (),
+                dtype=dtype_of(inputs) if inputs else "",
+                shapes_vary=len(ops) in varying,
+                annotation=self._trace.role[row] == Role.ANNOTATION,
+                launcher="" if launcher == NONE else self._names[self._name[launcher]],
+            )
+            ops.append(op)
         return ops
+
+    def _sites_whose_shapes_vary(self) -> set[int]:
+        if not self._has_shapes:
+            return set()
+        first_shapes: dict[int, str] = {}
+        varying = set()
+        for site, inputs in set(zip(self._site[self._rows].tolist(), self._inputs_of(self._rows), strict=True)):
+            shapes = _shapes_text(inputs)
+            if first_shapes.setdefault(site, shapes) != shapes:
+                varying.add(site)
+        return varying
+
+    def _stack(self, path: int) -> tuple[Frame, ...]:
+        if path not in self._stacks:
+            self._stacks[path] = tuple(map(_frame, self._nesting.paths.names(path)))
+        return self._stacks[path]
+
+    def _line_of_stack(self, path: int) -> str:
+        return line_of(self._stack(path))
 
     def _marked_steps(self) -> list[Step]:
         rows: NDArray[np.intp] = np.flatnonzero((self._role == Role.STEP) & (self._duration >= 0))
@@ -190,18 +261,13 @@ def _frame(name: str) -> Frame:
     return Frame("", 0, name)
 
 
-def _shapes(inputs: Inputs) -> tuple[Shape, ...]:
-    """Of the arguments that are single tensors with at least one dimension."""
-    return tuple(
-        Shape(slot, tuple(dims))
-        for slot, dims in enumerate(inputs.dims[:_MAX_SHAPES])
-        if isinstance(dims, list | tuple)
-        and 0 < len(dims) <= _MAX_SHAPES
-        and all(type(size) is int and -1 <= size < 2**63 for size in dims)
-    )
+@lru_cache(maxsize=4096)
+def _shapes_text(inputs: Inputs | None) -> str:
+    return shapes_text(shapes_of(inputs)) if inputs else ""
 
 
-def _dtype(inputs: Inputs) -> str:
-    """The first argument's element type, if it is one that accelerators state a peak rate for."""
-    name = str(inputs.types[0]) if inputs.types else ""
-    return name[5:].lower() if name.startswith(("c10::BFloat", "c10::Float")) else _DTYPES.get(name, "")
+def _attach(peak: MemoryPeak, step: StepId | None, batches: list[EventBatch]) -> None:
+    """A peak travels with its own device's events of the step, or else with any of that step, or else the last."""
+    of_step = [place for place, batch in enumerate(batches) if batch.step == step] or [len(batches) - 1]
+    place = next((place for place in of_step if batches[place].device == peak.device), of_step[0])
+    batches[place] = replace(batches[place], memory_peaks=(*batches[place].memory_peaks, peak))

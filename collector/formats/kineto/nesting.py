@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.formats.kineto.costs import Cost, cost_of
-from collector.formats.kineto.trace import Inputs, Role, Trace
+from collector.formats.kineto.costs.cost import Cost
+from collector.formats.kineto.costs.formulas import cost_of, is_matrix_op
+from collector.formats.kineto.tensors import Inputs
+from collector.formats.kineto.trace import Role, Trace
 from collector.model.collectives import is_collective_kernel, is_host_collective, only_queues_collective
 from collector.model.ops import Kind
 
@@ -76,11 +78,15 @@ class _Frame(NamedTuple):
     modules: int
 
 
+_Place = tuple[int, int]  # the paths of a scope and of a stack
+_NO_PLACE = (0, 0)
+
+
 class _Backward(NamedTuple):
     """A backward op: its sequence number, the scope and stack of its forward op, and the frame that it began in."""
 
     sequence: int
-    place: tuple[int, int]
+    place: _Place
     frame: _Frame
 
 
@@ -98,24 +104,26 @@ class Nesting:
     """The result of the walk. The arrays have an entry for each row of the trace, and -1 stands for none.
 
     `site` numbers the keys of `sites`. `costed` is the row of the innermost op with a cost that is or holds the event,
-    and `costs` has those costs by row, less those of ops that only wrap another. `holder` is the op in which memory
-    was allocated or released, and for a runtime call the innermost operator or annotation around it.
+    and `costs` has those costs by row, less those of ops that only wrap a matrix op. `wrappers` are the rows of those
+    whose work another op inside them may have done. `holder` is the innermost op around an op or an allocation, and
+    for a runtime call the innermost operator or annotation. `stack` is the path of a frame's stack.
     """
 
     def __init__(self, trace: Trace) -> None:
         self.paths = Paths()
         self.sites: dict[Site, int] = {}
         self.costs: dict[int, Cost] = {}
+        self.wrappers: set[int] = set()
         self.self_ns = array("q", trace.duration_ns)
-        self.site, self.costed, self.holder = (array("i", [-1]) * len(trace) for _ in range(3))
+        self.site, self.costed, self.holder, self.stack = (array("i", [-1]) * len(trace) for _ in range(4))
         self._trace = trace
         self._names = list(trace.names)
         self._kinds = [kind_of(Role.OPERATOR, name) for name in self._names]
         self._known_costs: dict[tuple[int, Inputs], Cost | None] = {}
         # Places of forward ops by sequence number. Those that run again inside a backward op, for activation
         # checkpointing, may be numbered by another thread's counter.
-        self._forward: dict[int, tuple[int, int]] = {}
-        self._recomputed: dict[int, tuple[int, int]] = {}
+        self._forward: dict[int, _Place] = {}
+        self._recomputed: dict[int, _Place] = {}
         self._walk()
 
     def _walk(self) -> None:
@@ -131,7 +139,7 @@ class Nesting:
             parent = ops[-1]
             parent_end_ns, parent_row = parent[0], parent[1]
             if role == frame_role:
-                self._enter_frame(frames, self._names[name], end_ns)
+                self._enter_frame(row, frames, self._names[name], end_ns)
             elif role == memory_role:
                 self.holder[row] = parent_row
             else:
@@ -142,7 +150,7 @@ class Nesting:
                     depth -= 1
                 ops.append(self._enter_op(row, role, name, end_ns, parent, frames[depth]))
 
-    def _enter_frame(self, frames: list[_Frame], name: str, end_ns: int) -> None:
+    def _enter_frame(self, row: int, frames: list[_Frame], name: str, end_ns: int) -> None:
         if name.startswith("<built-in ") or len(frames) > 2 * MAX_DEPTH:  # a built-in is no line of code
             return
         _, stack, modules = frames[-1]
@@ -150,6 +158,7 @@ class Nesting:
             modules = self.paths.extend(modules, name.removeprefix(_MODULE_PREFIX))
         else:
             stack = self.paths.extend(stack, name)
+        self.stack[row] = stack
         frames.append(_Frame(end_ns, stack, modules))
 
     def _enter_op(self, row: int, role: int, name: int, end_ns: int, parent: _Running, frame: _Frame) -> _Running:
@@ -161,14 +170,9 @@ class Nesting:
             in_call = parent_row >= 0 and self._trace.role[parent_row] == _RUNTIME_CALL
             self.holder[row] = self.holder[parent_row] if in_call else parent_row
         else:
-            sequence = self._trace.link[row]
-            if sequence >= 0 and not self._trace.backward[row]:
-                # Several ops show the next number; the last of them is the one that takes it.
-                (self._recomputed if backward else self._forward)[sequence] = place
-            elif sequence >= 0 and not (backward and backward.sequence == sequence):
-                forward = (backward and self._recomputed.get(sequence)) or self._forward.get(sequence)
-                if forward and forward != (0, 0):
-                    place, backward = forward, _Backward(sequence, forward, frame)
+            self.holder[row] = parent_row
+            if self._trace.link[row] >= 0:
+                place, backward = self._follow_sequence(row, place, backward, frame)
             if self._kinds[name] or kind not in _INHERITED:
                 kind = self._kinds[name]
             site = place[0], place[1], name, kind
@@ -177,14 +181,43 @@ class Nesting:
             else:
                 operator = self._names[name]
                 if cost := self._cost(row, name):
-                    self.costs.pop(costed, None)
-                    self.costs[row], costed = cost, row
+                    self._add_cost(row, cost, around=costed)
+                    costed = row
         number = self.sites.get(site)
         self.site[row] = self.sites.setdefault(site, len(self.sites)) if number is None else number
         self.costed[row] = costed
         return end_ns, row, annotations, backward, operator, kind, costed
 
-    def _place_in(self, backward: _Backward, frame: _Frame) -> tuple[int, int]:
+    def _follow_sequence(
+        self, row: int, place: _Place, backward: _Backward | None, frame: _Frame
+    ) -> tuple[_Place, _Backward | None]:
+        """Notes the place of a forward op. A backward op takes that place, and hands it down to the ops inside it."""
+        sequence = self._trace.link[row]
+        if not self._trace.backward[row]:
+            # Several ops show the next number; the last of them is the one that takes it.
+            places = self._recomputed if backward else self._forward
+            places[sequence] = place
+            return place, backward
+        if backward and backward.sequence == sequence:
+            return place, backward
+
+        recomputed = self._recomputed.get(sequence) if backward else None
+        forward = recomputed or self._forward.get(sequence)
+        if forward is None or forward == _NO_PLACE:
+            return place, backward
+        return forward, _Backward(sequence, forward, frame)
+
+    def _add_cost(self, row: int, cost: Cost, around: int) -> None:
+        """`around` is the innermost costed op around this one. `mean` wraps a `sum`, but a sum not its `fill_`."""
+        self.costs[row] = cost
+        if around not in self.costs:
+            return
+        if is_matrix_op(self._names[self._trace.name[row]]):
+            del self.costs[around]
+        elif not is_matrix_op(self._names[self._trace.name[around]]) and 2 * cost.nbytes >= self.costs[around].nbytes:
+            self.wrappers.add(around)
+
+    def _place_in(self, backward: _Backward, frame: _Frame) -> _Place:
         """Python code that runs inside a backward op continues the forward op's stack, and may enter modules."""
         if frame is backward.frame:
             return backward.place

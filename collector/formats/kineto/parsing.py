@@ -9,9 +9,11 @@ from collector.formats.chrome.events import BAD_NUMBER, Args, Event, integer, na
 from collector.formats.chrome.other_events import OtherEvents
 from collector.formats.chrome.pieces import TraceText
 from collector.formats.chrome.repairs import restore_backslashes
+from collector.formats.kineto.collective_calls import stated_call
 from collector.formats.kineto.header import Header, process_group
+from collector.formats.kineto.tensors import Inputs
 from collector.formats.kineto.times import mend_times
-from collector.formats.kineto.trace import DEVICE_ROLES, LOST, ROLES, Inputs, Role, Trace
+from collector.formats.kineto.trace import DEVICE_ROLES, LOST, ROLES, Role, Trace
 from collector.model.errors import InputError
 from collector.model.ops import Kind
 from collector.model.worker_info import ProcessGroup
@@ -36,7 +38,12 @@ class _Args(Args, gc=False, frozen=True):
     allocated: Any = msgspec.field(name="Bytes", default=None)
     in_use: Any = msgspec.field(name="Total Allocated", default=None)
     memory_device: Any = msgspec.field(name="Device Id", default=None)
+    address: Any = msgspec.field(name="Addr", default=None)
+    reserved: Any = msgspec.field(name="Total Reserved", default=None)
     collective: Any = msgspec.field(name="Collective name", default=None)
+    elements: Any = msgspec.field(name="In msg nelems", default=None)
+    dtype: Any = None
+    group_size: Any = msgspec.field(name="Group size", default=None)
     group_name: Any = msgspec.field(name="Process Group Name", default=None)
     group_description: Any = msgspec.field(name="Process Group Description", default=None)
     group_ranks: Any = msgspec.field(name="Process Group Ranks", default=None)
@@ -152,6 +159,10 @@ class EventReader:
         if args.group_name is not None:
             self._sends_ahead[str(args.group_name)] += 1 if args.collective in ("send", "recv") else -1
 
+        if args.collective:
+            call = stated_call(args.collective, args.elements, args.dtype, args.group_size, args.group_name)
+            self.trace.collective_calls[len(self.trace)] = call
+
         role = ROLES[category]
         if role in DEVICE_ROLES:
             self._add_device_op(event, start_ns, duration_ns)
@@ -200,7 +211,9 @@ class EventReader:
             return
         gpu = integer(args.memory_device, -1)
         allocated, in_use = integer(args.allocated), integer(args.in_use, -1)
-        self.trace.add_memory(self._thread(event), time_ns, allocated, in_use, gpu if gpu >= 0 else None)
+        address, reserved = integer(args.address), integer(args.reserved)
+        thread = self._thread(event)
+        self.trace.add_memory(thread, time_ns, allocated, in_use, gpu if gpu >= 0 else None, address, reserved)
 
     def _thread(self, event: KinetoEvent) -> str:
         """A thread's name is its id, after its process's id if another process has used the same."""

@@ -1,13 +1,13 @@
 """Kineto's events as they happened, whether they come from a file or from a live profiler."""
 
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from collector.formats.kineto.tensors import Inputs
+from collector.model.collective_calls import CollectiveCall
 from collector.model.ops import Kind
 
 
@@ -56,13 +56,11 @@ HOST = -1  # in place of a GPU's number
 LOST = -1  # in place of a duration
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Inputs:
-    """An op's arguments, with one entry for each in every list. Events that share one object share the work on it."""
+class Allocations(NamedTuple):
+    """What only the events of the role MEMORY have, in the order of their rows. Unknown values are 0."""
 
-    dims: Sequence[Any]
-    types: Sequence[Any] = ()
-    values: Sequence[Any] = ()  # of the arguments that are not tensors; as Python values, or as Kineto prints them
+    address: "array[int]"
+    reserved_bytes: "array[int]"
 
 
 class Trace:
@@ -72,6 +70,8 @@ class Trace:
         self.gpu_names: dict[int, str] = {}
         self.device_types: dict[int, str] = {}  # of the devices that are not GPUs, such as "mtia"
         self.stated_kinds: dict[int, Kind] = {}  # by row, of the device ops whose category or arguments tell the kind
+        self.collective_calls: dict[int, CollectiveCall] = {}  # by row, of the ops whose arguments describe one
+        self.allocations = Allocations(array("Q"), array("Q"))
         self.warnings: list[str] = []
         self.names: dict[str, int] = {}
         self.threads: dict[str, int] = {}
@@ -126,9 +126,20 @@ class Trace:
                 role = Role.STEP
         self._append(role, name, thread, device, start_ns, duration_ns, link, backward, nbytes, inputs)
 
-    def add_memory(self, thread: str, time_ns: int, nbytes: int, in_use: int, gpu: int | None = None) -> None:
+    def add_memory(
+        self,
+        thread: str,
+        time_ns: int,
+        nbytes: int,
+        in_use: int,
+        gpu: int | None = None,
+        address: int = 0,
+        reserved: int = 0,
+    ) -> None:
         """Add an allocation, or with negative `nbytes` a release, after which the device has `in_use` bytes in use."""
         self._append(Role.MEMORY, "", thread, HOST if gpu is None else gpu, time_ns, 0, in_use, False, nbytes, None)
+        self.allocations.address.append(address % 2**64)
+        self.allocations.reserved_bytes.append(reserved if 0 < reserved < 2**62 else 0)
 
     def _append(
         self,

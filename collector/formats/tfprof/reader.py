@@ -10,6 +10,7 @@ from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Op, Shape
 from collector.model.recording import Recording, Step
+from collector.model.shapes import shapes_text
 from collector.proto.v1.tfprof_pb2 import ExecProfile, ProfileNode, ProfileProto
 from collector.wire.node_stats import kind_of
 
@@ -34,12 +35,13 @@ def read_tfprof(profile: ProfileProto, worker: str) -> Recording:
         raise InputError("the ProfileProto has events of a step that it does not list; was it cut short?")
     step_ids = {number: StepId(ordinal, number) for ordinal, number in enumerate(numbers)}
 
+    shapes = {op.id: shapes_text(op.input_shapes) for op in ops}
     events = []
     spans: dict[int, list[int]] = defaultdict(list)
     for (step, device), of_core in sorted(rows.items()):
         op_ids, starts_us, times_us, *memory = zip(*of_core, strict=True)
         starts, durations = [start * 1000 for start in starts_us], [time * 1000 for time in times_us]
-        optional = dict(zip(_MEMORY, memory, strict=True), micros=times_us)
+        optional = dict(zip(_MEMORY, memory, strict=True), micros=times_us, shapes=[shapes[one] for one in op_ids])
         events.append(EventBatch.of(device, step_ids[step], op_ids, starts, durations, **optional))
         spans[step] += [min(starts), max(map(sum, zip(starts, durations, strict=True)))]
     steps = [Step(step_ids[step], min(times), max(times), profiled=True) for step, times in spans.items()]

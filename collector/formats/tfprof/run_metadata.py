@@ -9,6 +9,7 @@ import numpy as np
 
 from collector.formats.bad_times import clock_shift, find_strays, is_possible, lost_warnings, other_clock_warning
 from collector.formats.tfprof.graph import graph_ops, parse_graph
+from collector.formats.tfprof.input_shapes import InputShapes
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Op
@@ -31,6 +32,7 @@ def read_run_metadata(
     traced = [(stats.device.lower(), stats.node_stats) for stats in run_metadata.step_stats.dev_stats]
     repeats = _repeating(tuple(device for device, node_stats in traced if node_stats))
 
+    shapes = InputShapes(run_metadata)
     ops: dict[int, Op] = {}
     batches = []
     lost = 0
@@ -44,7 +46,7 @@ def read_run_metadata(
             op = _op(stats.node_name, label, copies)
             if op.type or op.id not in ops:
                 ops[op.id] = op
-            events.append(node_event(op.id, stats, label))
+            events.append(node_event(op.id, stats, label, shapes=shapes.text_of(op.name)))
         if timed := _with_true_times(events):
             batches.append(node_events(device, step_id, timed))
         lost += len(events) - len(timed)

@@ -302,6 +302,8 @@ class OpDefinition(google.protobuf.message.Message):
     DTYPE_FIELD_NUMBER: builtins.int
     OVERFLOW_FIELD_NUMBER: builtins.int
     SHAPES_VARY_FIELD_NUMBER: builtins.int
+    ANNOTATION_FIELD_NUMBER: builtins.int
+    LAUNCHER_FIELD_NUMBER: builtins.int
     module_id: builtins.int
     """Identity."""
     name: builtins.str
@@ -327,6 +329,10 @@ class OpDefinition(google.protobuf.message.Message):
     """The op stands for all of a run's ops past its limit. Its id is 1, whatever its name."""
     shapes_vary: builtins.bool
     """The op has run with other input shapes too. Each event's `shapes` then has its own."""
+    annotation: builtins.bool
+    """The op is a name for a region of the host's code, as from `record_function`. Its self time is plain Python."""
+    launcher: builtins.str
+    """Of an op on a device: the type of the innermost host op around its launch, such as "aten::addmm"."""
     @property
     def scope(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -371,8 +377,10 @@ class OpDefinition(google.protobuf.message.Message):
         dtype: builtins.str = ...,
         overflow: builtins.bool = ...,
         shapes_vary: builtins.bool = ...,
+        annotation: builtins.bool = ...,
+        launcher: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes_accessed", b"bytes_accessed", "device", b"device", "dtype", b"dtype", "extra_types", b"extra_types", "flops", b"flops", "in_graph", b"in_graph", "input_shapes", b"input_shapes", "inputs", b"inputs", "kind", b"kind", "module_id", b"module_id", "name", b"name", "node", b"node", "optimal_ns", b"optimal_ns", "output_shapes", b"output_shapes", "overflow", b"overflow", "scope", b"scope", "shape", b"shape", "shapes_vary", b"shapes_vary", "stack", b"stack", "transcendentals", b"transcendentals", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["annotation", b"annotation", "bytes_accessed", b"bytes_accessed", "device", b"device", "dtype", b"dtype", "extra_types", b"extra_types", "flops", b"flops", "in_graph", b"in_graph", "input_shapes", b"input_shapes", "inputs", b"inputs", "kind", b"kind", "launcher", b"launcher", "module_id", b"module_id", "name", b"name", "node", b"node", "optimal_ns", b"optimal_ns", "output_shapes", b"output_shapes", "overflow", b"overflow", "scope", b"scope", "shape", b"shape", "shapes_vary", b"shapes_vary", "stack", b"stack", "transcendentals", b"transcendentals", "type", b"type"]) -> None: ...
 
 global___OpDefinition = OpDefinition
 
@@ -459,6 +467,9 @@ class EventColumns(google.protobuf.message.Message):
     OUTPUT_BYTES_FIELD_NUMBER: builtins.int
     BYTES_IN_USE_FIELD_NUMBER: builtins.int
     SHAPES_FIELD_NUMBER: builtins.int
+    COLLECTIVE_FIELD_NUMBER: builtins.int
+    PYTHON_LINE_FIELD_NUMBER: builtins.int
+    MEMORY_PEAKS_FIELD_NUMBER: builtins.int
     device: builtins.str
     """Such as "cpu:0" or "gpu:0": 1 to 256 characters."""
     op_ids: builtins.bytes
@@ -539,7 +550,21 @@ class EventColumns(google.protobuf.message.Message):
 
     @property
     def shapes(self) -> global___Column:
-        """Index into `texts`: the input shapes, such as "0:32x64,1:64x10". Empty for an op that has only one set of shapes."""
+        """Index into `texts`: the input shapes, such as "0:32x64,1:64x10"."""
+
+    @property
+    def collective(self) -> global___Column:
+        """Index into `texts`. For a collective: its operation, the bytes of this worker's input, the size of its group and
+        the group's name, such as "all_reduce 4096 8 0". An unknown number is 0, and an unknown name is empty.
+        """
+
+    @property
+    def python_line(self) -> global___Column:
+        """Index into `texts`: as "file:line:function", where the thread spent the most time in plain Python since its last op."""
+
+    @property
+    def memory_peaks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MemoryPeak]:
+        """Not a column: one for each device whose allocations were traced in this step. It may be another than `device`."""
 
     def __init__(
         self,
@@ -569,11 +594,63 @@ class EventColumns(google.protobuf.message.Message):
         output_bytes: global___Column | None = ...,
         bytes_in_use: global___Column | None = ...,
         shapes: global___Column | None = ...,
+        collective: global___Column | None = ...,
+        python_line: global___Column | None = ...,
+        memory_peaks: collections.abc.Iterable[global___MemoryPeak] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bytes_accessed", b"bytes_accessed", "bytes_in_use", b"bytes_in_use", "details", b"details", "duration_ns", b"duration_ns", "duration_ps", b"duration_ps", "flops", b"flops", "flow", b"flow", "label", b"label", "lane", b"lane", "micros", b"micros", "op", b"op", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes", "requested_bytes", b"requested_bytes", "residual_bytes", b"residual_bytes", "self_ns", b"self_ns", "self_ps", b"self_ps", "shapes", b"shapes", "start_ns", b"start_ns", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["base_ns", b"base_ns", "bytes_accessed", b"bytes_accessed", "bytes_in_use", b"bytes_in_use", "details", b"details", "device", b"device", "duration_ns", b"duration_ns", "duration_ps", b"duration_ps", "flops", b"flops", "flow", b"flow", "label", b"label", "lane", b"lane", "lanes", b"lanes", "micros", b"micros", "op", b"op", "op_ids", b"op_ids", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes", "requested_bytes", b"requested_bytes", "residual_bytes", b"residual_bytes", "self_ns", b"self_ns", "self_ps", b"self_ps", "shapes", b"shapes", "start_ns", b"start_ns", "step", b"step", "texts", b"texts"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["bytes_accessed", b"bytes_accessed", "bytes_in_use", b"bytes_in_use", "collective", b"collective", "details", b"details", "duration_ns", b"duration_ns", "duration_ps", b"duration_ps", "flops", b"flops", "flow", b"flow", "label", b"label", "lane", b"lane", "micros", b"micros", "op", b"op", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes", "python_line", b"python_line", "requested_bytes", b"requested_bytes", "residual_bytes", b"residual_bytes", "self_ns", b"self_ns", "self_ps", b"self_ps", "shapes", b"shapes", "start_ns", b"start_ns", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["base_ns", b"base_ns", "bytes_accessed", b"bytes_accessed", "bytes_in_use", b"bytes_in_use", "collective", b"collective", "details", b"details", "device", b"device", "duration_ns", b"duration_ns", "duration_ps", b"duration_ps", "flops", b"flops", "flow", b"flow", "label", b"label", "lane", b"lane", "lanes", b"lanes", "memory_peaks", b"memory_peaks", "micros", b"micros", "op", b"op", "op_ids", b"op_ids", "output_bytes", b"output_bytes", "peak_bytes", b"peak_bytes", "python_line", b"python_line", "requested_bytes", b"requested_bytes", "residual_bytes", b"residual_bytes", "self_ns", b"self_ns", "self_ps", b"self_ps", "shapes", b"shapes", "start_ns", b"start_ns", "step", b"step", "texts", b"texts"]) -> None: ...
 
 global___EventColumns = EventColumns
+
+@typing.final
+class MemoryPeak(google.protobuf.message.Message):
+    """The moment of one step at which the most memory of one device was in use."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class AliveBytesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    DEVICE_FIELD_NUMBER: builtins.int
+    TIME_NS_FIELD_NUMBER: builtins.int
+    ALLOCATED_BYTES_FIELD_NUMBER: builtins.int
+    RESERVED_BYTES_FIELD_NUMBER: builtins.int
+    ALIVE_BYTES_FIELD_NUMBER: builtins.int
+    device: builtins.str
+    time_ns: builtins.int
+    allocated_bytes: builtins.int
+    reserved_bytes: builtins.int
+    """What the allocator held at that moment, in use or not; 0 if unknown."""
+    @property
+    def alive_bytes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+        """What was alive then, by the id of the op that allocated it, or 0 for no op. The rest is older than the trace."""
+
+    def __init__(
+        self,
+        *,
+        device: builtins.str = ...,
+        time_ns: builtins.int = ...,
+        allocated_bytes: builtins.int = ...,
+        reserved_bytes: builtins.int = ...,
+        alive_bytes: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alive_bytes", b"alive_bytes", "allocated_bytes", b"allocated_bytes", "device", b"device", "reserved_bytes", b"reserved_bytes", "time_ns", b"time_ns"]) -> None: ...
+
+global___MemoryPeak = MemoryPeak
 
 @typing.final
 class StepRecord(google.protobuf.message.Message):

@@ -432,6 +432,14 @@ class BreakdownRow(google.protobuf.message.Message):
     COLLECTIVE_NS_FIELD_NUMBER: builtins.int
     INPUT_NS_FIELD_NUMBER: builtins.int
     OTHER_NS_FIELD_NUMBER: builtins.int
+    IDLE_INPUT_NS_FIELD_NUMBER: builtins.int
+    IDLE_PYTHON_NS_FIELD_NUMBER: builtins.int
+    IDLE_LAUNCH_NS_FIELD_NUMBER: builtins.int
+    IDLE_SYNC_NS_FIELD_NUMBER: builtins.int
+    IDLE_STREAM_NS_FIELD_NUMBER: builtins.int
+    IDLE_QUEUE_NS_FIELD_NUMBER: builtins.int
+    IDLE_UNKNOWN_NS_FIELD_NUMBER: builtins.int
+    IDLE_LINES_FIELD_NUMBER: builtins.int
     worker: builtins.str
     device: builtins.str
     """Empty for a host."""
@@ -447,6 +455,18 @@ class BreakdownRow(google.protobuf.message.Message):
     """The parts of the non-compute time. Other is copies and runtime calls."""
     input_ns: builtins.int
     other_ns: builtins.int
+    idle_input_ns: builtins.int
+    """The parts of an accelerator's idle time; all 0 for a host. docs/gpu-time.md defines them."""
+    idle_python_ns: builtins.int
+    idle_launch_ns: builtins.int
+    idle_sync_ns: builtins.int
+    idle_stream_ns: builtins.int
+    idle_queue_ns: builtins.int
+    idle_unknown_ns: builtins.int
+    @property
+    def idle_lines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___IdleLine]:
+        """The five costliest places of each reason, by falling time."""
+
     def __init__(
         self,
         *,
@@ -460,7 +480,42 @@ class BreakdownRow(google.protobuf.message.Message):
         collective_ns: builtins.int = ...,
         input_ns: builtins.int = ...,
         other_ns: builtins.int = ...,
+        idle_input_ns: builtins.int = ...,
+        idle_python_ns: builtins.int = ...,
+        idle_launch_ns: builtins.int = ...,
+        idle_sync_ns: builtins.int = ...,
+        idle_stream_ns: builtins.int = ...,
+        idle_queue_ns: builtins.int = ...,
+        idle_unknown_ns: builtins.int = ...,
+        idle_lines: collections.abc.Iterable[global___IdleLine] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["collective_ns", b"collective_ns", "compute_ns", b"compute_ns", "device", b"device", "idle_ns", b"idle_ns", "input_ns", b"input_ns", "non_compute_ns", b"non_compute_ns", "other_ns", b"other_ns", "overlap_pct", b"overlap_pct", "span_ns", b"span_ns", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["collective_ns", b"collective_ns", "compute_ns", b"compute_ns", "device", b"device", "idle_input_ns", b"idle_input_ns", "idle_launch_ns", b"idle_launch_ns", "idle_lines", b"idle_lines", "idle_ns", b"idle_ns", "idle_python_ns", b"idle_python_ns", "idle_queue_ns", b"idle_queue_ns", "idle_stream_ns", b"idle_stream_ns", "idle_sync_ns", b"idle_sync_ns", "idle_unknown_ns", b"idle_unknown_ns", "input_ns", b"input_ns", "non_compute_ns", b"non_compute_ns", "other_ns", b"other_ns", "overlap_pct", b"overlap_pct", "span_ns", b"span_ns", "worker", b"worker"]) -> None: ...
 
 global___BreakdownRow = BreakdownRow
+
+@typing.final
+class IdleLine(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: builtins.int
+    TIME_NS_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    OP_FIELD_NUMBER: builtins.int
+    reason: builtins.str
+    """"input", "python", "launch", "sync" or "stream"."""
+    time_ns: builtins.int
+    line: builtins.str
+    """"file:line:function"; empty where the trace has no stacks."""
+    op: builtins.str
+    """The op type that ran or waited. For plain Python, the one that came next."""
+    def __init__(
+        self,
+        *,
+        reason: builtins.str = ...,
+        time_ns: builtins.int = ...,
+        line: builtins.str = ...,
+        op: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["line", b"line", "op", b"op", "reason", b"reason", "time_ns", b"time_ns"]) -> None: ...
+
+global___IdleLine = IdleLine

@@ -229,21 +229,44 @@ class TopRequest(google.protobuf.message.Message):
         BY_OP: TopRequest._By.ValueType  # 1
         """By scope and name."""
         BY_WORKER: TopRequest._By.ValueType  # 2
+        BY_LAUNCHER: TopRequest._By.ValueType  # 3
+        """Device time, by the type of the framework op that launched it. What has no known launcher goes by its own type."""
 
     class By(_By, metaclass=_ByEnumTypeWrapper): ...
     BY_TYPE: TopRequest.By.ValueType  # 0
     BY_OP: TopRequest.By.ValueType  # 1
     """By scope and name."""
     BY_WORKER: TopRequest.By.ValueType  # 2
+    BY_LAUNCHER: TopRequest.By.ValueType  # 3
+    """Device time, by the type of the framework op that launched it. What has no known launcher goes by its own type."""
+
+    class _Side:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _SideEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[TopRequest._Side.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        SIDE_BOTH: TopRequest._Side.ValueType  # 0
+        SIDE_DEVICE: TopRequest._Side.ValueType  # 1
+        """Accelerators."""
+        SIDE_HOST: TopRequest._Side.ValueType  # 2
+
+    class Side(_Side, metaclass=_SideEnumTypeWrapper): ...
+    SIDE_BOTH: TopRequest.Side.ValueType  # 0
+    SIDE_DEVICE: TopRequest.Side.ValueType  # 1
+    """Accelerators."""
+    SIDE_HOST: TopRequest.Side.ValueType  # 2
 
     RUN_FIELD_NUMBER: builtins.int
     SELECTOR_FIELD_NUMBER: builtins.int
     BY_FIELD_NUMBER: builtins.int
     LIMIT_FIELD_NUMBER: builtins.int
+    SIDE_FIELD_NUMBER: builtins.int
     run: builtins.str
     by: global___TopRequest.By.ValueType
     limit: builtins.int
     """0 for all rows."""
+    side: global___TopRequest.Side.ValueType
     @property
     def selector(self) -> global___Selector: ...
     def __init__(
@@ -253,9 +276,10 @@ class TopRequest(google.protobuf.message.Message):
         selector: global___Selector | None = ...,
         by: global___TopRequest.By.ValueType = ...,
         limit: builtins.int = ...,
+        side: global___TopRequest.Side.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["selector", b"selector"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["by", b"by", "limit", b"limit", "run", b"run", "selector", b"selector"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by", b"by", "limit", b"limit", "run", b"run", "selector", b"selector", "side", b"side"]) -> None: ...
 
 global___TopRequest = TopRequest
 
@@ -266,23 +290,58 @@ class TopResponse(google.protobuf.message.Message):
     ROWS_FIELD_NUMBER: builtins.int
     COVERAGE_FIELD_NUMBER: builtins.int
     TOTAL_ROWS_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
     total_rows: builtins.int
     """How many rows there are without the limit."""
     @property
     def rows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TopRow]: ...
     @property
     def coverage(self) -> global___Coverage: ...
+    @property
+    def device(self) -> global___TopSide:
+        """Where `rows` hold the time of both sides: each side on its own, with the same limit. A host's time includes its
+        waits for the device, so the sum of the two sides is no measure of anything.
+        """
+
+    @property
+    def host(self) -> global___TopSide: ...
     def __init__(
         self,
         *,
         rows: collections.abc.Iterable[global___TopRow] | None = ...,
         coverage: global___Coverage | None = ...,
         total_rows: builtins.int = ...,
+        device: global___TopSide | None = ...,
+        host: global___TopSide | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["coverage", b"coverage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["coverage", b"coverage", "rows", b"rows", "total_rows", b"total_rows"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["coverage", b"coverage", "device", b"device", "host", b"host"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["coverage", b"coverage", "device", b"device", "host", b"host", "rows", b"rows", "total_rows", b"total_rows"]) -> None: ...
 
 global___TopResponse = TopResponse
+
+@typing.final
+class TopSide(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    TOTAL_ROWS_FIELD_NUMBER: builtins.int
+    SELF_NS_FIELD_NUMBER: builtins.int
+    total_rows: builtins.int
+    """Of all rows, without the limit."""
+    self_ns: builtins.int
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TopRow]: ...
+    def __init__(
+        self,
+        *,
+        rows: collections.abc.Iterable[global___TopRow] | None = ...,
+        total_rows: builtins.int = ...,
+        self_ns: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rows", b"rows", "self_ns", b"self_ns", "total_rows", b"total_rows"]) -> None: ...
+
+global___TopSide = TopSide
 
 @typing.final
 class TopRow(google.protobuf.message.Message):

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from collector.formats.kineto.attribution import attribute
 from collector.formats.kineto.nesting import MAX_DEPTH
-from collector.formats.kineto.trace import Inputs, Trace
+from collector.formats.kineto.tensors import Inputs
+from collector.formats.kineto.trace import Trace
 from collector.model.ops import Frame, Kind, Shape
 from tests.formats.trace_files import by_name, event, op, recording_of, rows, step, trace_text
 

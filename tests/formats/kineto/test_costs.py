@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from collector.formats.kineto.costs import Cost, cost_of
-from collector.formats.kineto.trace import Inputs
+from collector.formats.kineto.costs.cost import Cost
+from collector.formats.kineto.costs.formulas import cost_of
+from collector.formats.kineto.tensors import Inputs
 from tests.formats.trace_files import read
 
 CONV = [[2, 3, 9, 9], [6, 3, 3, 3]]

@@ -1,0 +1,1 @@
+"""What single events tell about devices: why they idle, what a step waits for, collectives and memory."""
