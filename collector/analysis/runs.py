@@ -1,12 +1,16 @@
 """A run in one line."""
 
+from collector.analysis.run_state import state_of
 from collector.model.profile import Profile
 from collector.proto.v1.query_pb2 import RunSummary
 
 
-def summarize(name: str, profile: Profile) -> RunSummary:
+def summarize(name: str, profile: Profile, now_ns: int | None = None) -> RunSummary:
+    """`now_ns` is the daemon's clock, or None for files."""
     counts = {worker_name: worker.counts for worker_name, worker in profile.workers.items()}
     failures = [(own.last_failure, worker) for worker, own in counts.items() if own.failed]
+    log = profile.finding_log.message()
+    still_open = [logged.finding for logged in log.findings if not logged.finding.HasField("until_step")]
     summary = RunSummary(
         name=name,
         workers=len(counts),
@@ -18,6 +22,10 @@ def summarize(name: str, profile: Profile) -> RunSummary:
         incomplete_steps=sum(own.incomplete for own in counts.values()),
         dropped_steps=sum(own.dropped for own in counts.values()),
         last_seen_ns=max((own.last_seen_ns for own in counts.values()), default=0),
+        state=state_of(counts.values(), log, now_ns).value,
+        open_findings=dict.fromkeys(finding.kind for finding in still_open),
+        worst_finding=still_open[0].sentence if still_open else "",
+        goodput=log.goodput if log.HasField("goodput") else None,
     )
     if failures:
         latest_failure, worker = max(failures)

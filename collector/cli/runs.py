@@ -8,7 +8,7 @@ from collector.cli import options
 from collector.cli.output import note, print_rows
 from collector.cli.source import connect, read_files
 from collector.model.units import safe
-from collector.present.figures import ago, number
+from collector.present.figures import ago, number, percent
 from collector.present.rows import Row, row_of
 from collector.present.table import Column
 from collector.proto.v1.query_pb2 import ListRunsResponse, RunSummary
@@ -17,12 +17,15 @@ app = typer.Typer()
 
 _RUN_COLUMNS = (
     Column("name", "RUN"),
+    Column("state", "STATE"),
     Column("workers", "WORKERS", number),
     Column("steps", "STEPS", number),
     Column("events", "EVENTS", number),
     Column("failed_steps", "FAILED", number, optional=True),
     Column("incomplete_steps", "INCOMPLETE", number, optional=True),
     Column("dropped_steps", "DROPPED", number, optional=True),
+    Column("goodput", "GOODPUT", percent, optional=True),
+    Column("open_findings", "FINDINGS", optional=True),
     Column("last_seen_ns", "LAST SEEN", ago),
 )
 

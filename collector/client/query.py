@@ -14,6 +14,8 @@ from collector.proto.v1.backup_pb2_grpc import BackupsStub
 from collector.proto.v1.device_time_pb2_grpc import DeviceTimeStub
 from collector.proto.v1.diagnosis_pb2_grpc import DiagnosisStub
 from collector.proto.v1.findings_pb2_grpc import FindingsStub
+from collector.proto.v1.goodput_pb2 import GoodputRequest, GoodputResponse
+from collector.proto.v1.goodput_pb2_grpc import GoodputStub
 from collector.proto.v1.ingest_pb2 import RunSettings, StepRange
 from collector.proto.v1.query_pb2 import Coverage, Selector, TopRequest
 from collector.proto.v1.query_pb2_grpc import QueryStub
@@ -25,6 +27,8 @@ from collector.proto.v1.steps_pb2_grpc import StepsStub
 from collector.proto.v1.tfprof_pb2 import GraphNodeProto, MultiGraphNodeProto
 from collector.proto.v1.views_pb2 import ViewRequest, ViewResponse
 from collector.proto.v1.views_pb2_grpc import ViewsStub
+from collector.proto.v1.waits_pb2 import WaitsRequest, WaitsResponse
+from collector.proto.v1.waits_pb2_grpc import WaitsStub
 
 
 class QueryClient(Connection):
@@ -56,6 +60,13 @@ class QueryClient(Connection):
     def diagnose(self, run: str, *, selector: Selector | None = None) -> findings_pb2.DiagnoseResponse:
         request = findings_pb2.DiagnoseRequest(run=run, selector=selector)
         return self._call(FindingsStub(self._channel).Diagnose, request)
+
+    def goodput(self, run: str, *, selector: Selector | None = None) -> GoodputResponse:
+        return self._call(GoodputStub(self._channel).GetGoodput, GoodputRequest(run=run, selector=selector))
+
+    def waits(self, run: str, *, selector: Selector | None = None) -> WaitsResponse:
+        """What each worker is doing right now, and whom it waits for."""
+        return self._call(WaitsStub(self._channel).GetWaits, WaitsRequest(run=run, selector=selector))
 
     def stragglers(self, run: str, *, selector: Selector | None = None) -> diagnosis_pb2.StragglersResponse:
         request = diagnosis_pb2.StragglersRequest(run=run, selector=selector)

@@ -39,6 +39,13 @@ CHROME_TRACE = FileType(
     "pytorch", r"((\.[0-9]{9,})?\.pt)?(\.trace)?\.json$", "chrome.files:read_chrome_trace", repeats="xplane"
 )
 
+# A prefix and the rank. A dump that is named `*.json` is known by its content.
+FLIGHT_RECORDER = FileType(
+    "flight-recorder",
+    r"^(?=[^.]*[0-9]$|.*(dump|trace|nccl|flight|fr_).*[0-9]\.(pkl|pickle)$)",
+    "flight_recorder.dumps:read_dump",
+)
+
 # The first pattern that matches decides.
 FILE_TYPES = (
     FileType("xplane", r"\.xplane\.pb$", "xla.files:read_xplane"),
@@ -48,6 +55,7 @@ FILE_TYPES = (
     FileType("run-metadata", r"^(?=run_meta)", "tfprof.files:read_run_meta"),
     FileType("graph", r"^(?=graph\.pb(txt)?$)", "tfprof.files:read_graph", describes="run-metadata"),
     FileType("op-log", r"^(?=op_log|tfprof_log)", "tfprof.files:read_op_log", describes="run-metadata"),
+    FLIGHT_RECORDER,
 )
 TYPE_NAMES = ", ".join(file_type.name for file_type in FILE_TYPES)
 

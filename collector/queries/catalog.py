@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 # Modules are imported on demand, so that a command loads only its own. The order is that of --help.
 QUESTIONS = (
     "diagnose",
+    "goodput",
+    "waits",
     "steps",
     "top",
     "view",

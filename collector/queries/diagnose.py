@@ -28,7 +28,7 @@ def of_all_workers(request: Any) -> Selection:
 
 
 def job_of(profile: Profile, context: Context) -> Job:
-    return Job(profile, context.now_ns, context.settings, context.events_of)
+    return Job(profile, context.now_ns, context.settings, context.events_of, context.patience)
 
 
 def _answer(profile: Profile, request: pb.DiagnoseRequest, context: Context) -> pb.DiagnoseResponse:

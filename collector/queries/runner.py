@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Protocol
 
+from collector.model.patience import Patience
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.run_settings import RunSettings
 from collector.model.selection import select, tiers_to_load
@@ -27,6 +28,9 @@ class Source(Protocol):
 
     def settings(self, run: str) -> RunSettings | None:
         return None
+
+    def patience(self) -> Patience:
+        return Patience()
 
     def snapshot_bytes(self) -> int | None:
         """The size that an exported ProfileProto may have."""
@@ -68,6 +72,10 @@ class Context:
     def settings(self) -> RunSettings | None:
         """The run's settings, or None for files."""
         return self._source.settings(self._selection.run)
+
+    @property
+    def patience(self) -> Patience:
+        return self._source.patience()
 
     @property
     def snapshot_bytes(self) -> int | None:

@@ -126,7 +126,8 @@ class LocalBackend:
     async def list_runs(self) -> ListRunsResponse:
         runs = self._follower.fold.settled().runs
         profiles = {name: runs[name].profile() for name in sorted(runs)}
-        summaries = await asyncio.to_thread(lambda: [summarize(name, profile) for name, profile in profiles.items()])
+        now_ns = time.time_ns()
+        summaries = await asyncio.to_thread(lambda: [summarize(name, one, now_ns) for name, one in profiles.items()])
         return ListRunsResponse(runs=summaries)
 
     async def record_limits(self) -> None:

@@ -36,6 +36,7 @@ class Engine:
         self.settings = settings
         self.registry = CollectorRegistry()
         self.stopping = False
+        self.started_ns = time.time_ns()
         self.grpc_port = 0  # known once it is bound
         self._running = asyncio.Semaphore(settings.max_queries)
         self._running_by_run: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
@@ -76,7 +77,7 @@ class Engine:
         check_run_name(selection.run)
         step_range(selection.selector)  # a bad request is refused without waiting for a slot
         async with self.query_slot(selection.run):
-            source = BackendSource(self.backend, self.settings)
+            source = BackendSource(self.backend, self.settings, self.started_ns)
             return await in_thread(lambda: run_query(source, query, request), on_cancel=source.cancel)
 
     async def compute(self, run: str, selector: Selector | None, needs: Tier, function: Callable[[Profile], T]) -> T:

@@ -77,6 +77,7 @@ class Settings(BaseSettings):
     snapshot_bytes: ByteSize = _number(384 * 2**20, "A snapshot holds the newest steps that fit in this size.")
     checkpoint_interval: float = _number(60, "Seconds between checkpoints, at most.", least=0.01)
     retention_days: float = _number(30, "A run that sent nothing for this long is deleted; 0 for never.", least=0)
+    hang_after: float = _number(600, "Seconds without a step after which a worker that still moves counts as hung.")
     retained_steps: int = _number(32, "Profiled steps of each worker whose events are kept.")
     retained_bytes: ByteSize = _number(256 * 2**20, "Space for each run's retained events.")
     history_steps: int = _number(200, "Profiled steps whose op totals are kept singly; older ones are summed up.")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from collector.model.patience import Patience
 from collector.model.profile import Profile
 from collector.model.run_settings import RunSettings
 from collector.model.tiers import Tier
@@ -20,9 +21,10 @@ T = TypeVar("T")
 class BackendSource(Source):
     """Made on the event loop, for one query. The backend is used only there, while the query's thread waits."""
 
-    def __init__(self, backend: Backend, settings: Settings) -> None:
+    def __init__(self, backend: Backend, settings: Settings, started_ns: int) -> None:
         self._backend = backend
         self._settings = settings
+        self._started_ns = started_ns
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[Any] | None = None
         self._cancelled = False
@@ -40,6 +42,9 @@ class BackendSource(Source):
             return state.settings if state else RunSettings()
 
         return self._on_loop(read)
+
+    def patience(self) -> Patience:
+        return Patience(round(self._settings.hang_after * 1e9), self._started_ns)
 
     def snapshot_bytes(self) -> int:
         return self._settings.snapshot_bytes

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from collector.analysis.diagnosis.findings import Finding, FindingKind, NotJudged, Verdict
+from collector.analysis.diagnosis.hangs.deaths import find_deaths
+from collector.analysis.diagnosis.hangs.stuck import find_hangs
 from collector.analysis.diagnosis.job import Job
 from collector.model.profile import Profile
 from collector.model.text import natural_order
@@ -11,7 +13,7 @@ from collector.model.text import natural_order
 Detector = Callable[[Job, Sequence[Finding]], Verdict]
 """It gets the findings of the detectors before it, so that it need not report their faults again."""
 
-DETECTORS: tuple[Detector, ...] = ()
+DETECTORS: tuple[Detector, ...] = (find_hangs, find_deaths)
 
 _STOPS_THE_RUN = (FindingKind.HANG, FindingKind.DIED)
 

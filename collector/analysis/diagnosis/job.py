@@ -1,10 +1,11 @@
 """What a detector is given."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from collector.analysis.diagnosis.steps.table import StepTable
+from collector.model.patience import Patience
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.run_settings import RunSettings
 
@@ -20,6 +21,7 @@ class Job:
     settings: RunSettings | None = None
     load_events: Callable[[Collection[str]], tuple[WorkerEvents, ...]] | None = None
     """Without it, the events are those of the profile."""
+    patience: Patience = field(default_factory=Patience)
 
     @cached_property
     def table(self) -> StepTable:

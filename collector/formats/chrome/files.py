@@ -15,6 +15,7 @@ from collector.formats.chrome.pieces import TraceText
 from collector.formats.chrome.plain import read_plain_trace
 from collector.formats.content import Content
 from collector.formats.file_types import TraceFile
+from collector.formats.flight_recorder.dumps import is_dump, read_dump
 from collector.formats.kineto import ascend
 from collector.formats.kineto.attribution import attribute
 from collector.formats.kineto.header import Header
@@ -47,7 +48,10 @@ class _Section:
 
 
 def read_chrome_trace(file: TraceFile, content: Content) -> list[Part]:
-    refuse_foreign(content.peek(HEAD_BYTES))
+    head = content.peek(HEAD_BYTES)
+    if is_dump(head):
+        return read_dump(file, content)
+    refuse_foreign(head)
     source = TraceText(content.text(), KinetoEvent, Header)
     sections: defaultdict[str, _Section] = defaultdict(_Section)
     for events in source.events():

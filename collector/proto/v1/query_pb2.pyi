@@ -181,6 +181,10 @@ class RunSummary(google.protobuf.message.Message):
     DROPPED_STEPS_FIELD_NUMBER: builtins.int
     LAST_SEEN_NS_FIELD_NUMBER: builtins.int
     LAST_FAILURE_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    OPEN_FINDINGS_FIELD_NUMBER: builtins.int
+    WORST_FINDING_FIELD_NUMBER: builtins.int
+    GOODPUT_FIELD_NUMBER: builtins.int
     name: builtins.str
     workers: builtins.int
     cores: builtins.int
@@ -196,6 +200,17 @@ class RunSummary(google.protobuf.message.Message):
     """When data last arrived, on the daemon's clock."""
     last_failure: builtins.str
     """The worker, step and status of the latest failed step."""
+    state: builtins.str
+    """"live", "hung", "finished" or "imported". A run whose workers have all died is finished."""
+    worst_finding: builtins.str
+    goodput: builtins.float
+    """The share of the wall time that went to productive steps."""
+    @property
+    def open_findings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The next three are from the daemon's own watch, and so are a few seconds old.
+        The kinds of the open findings, the worst first, and the sentence of the worst.
+        """
+
     def __init__(
         self,
         *,
@@ -210,8 +225,14 @@ class RunSummary(google.protobuf.message.Message):
         dropped_steps: builtins.int = ...,
         last_seen_ns: builtins.int = ...,
         last_failure: builtins.str = ...,
+        state: builtins.str = ...,
+        open_findings: collections.abc.Iterable[builtins.str] | None = ...,
+        worst_finding: builtins.str = ...,
+        goodput: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cores", b"cores", "dropped_steps", b"dropped_steps", "events", b"events", "failed_steps", b"failed_steps", "incomplete_steps", b"incomplete_steps", "last_failure", b"last_failure", "last_seen_ns", b"last_seen_ns", "name", b"name", "ops", b"ops", "steps", b"steps", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_goodput", b"_goodput", "goodput", b"goodput"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_goodput", b"_goodput", "cores", b"cores", "dropped_steps", b"dropped_steps", "events", b"events", "failed_steps", b"failed_steps", "goodput", b"goodput", "incomplete_steps", b"incomplete_steps", "last_failure", b"last_failure", "last_seen_ns", b"last_seen_ns", "name", b"name", "open_findings", b"open_findings", "ops", b"ops", "state", b"state", "steps", b"steps", "workers", b"workers", "worst_finding", b"worst_finding"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_goodput", b"_goodput"]) -> typing.Literal["goodput"] | None: ...
 
 global___RunSummary = RunSummary
 

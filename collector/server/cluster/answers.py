@@ -1,6 +1,7 @@
 """A shard's part of an answer, whether this collector asks for it or a peer does."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
@@ -56,7 +57,8 @@ async def _summaries(followers: Collection[Follower]) -> dict[str, parts.Summary
         for name, run in follower.fold.settled().runs.items():
             by_run[name].append(run.profile())
         await asyncio.sleep(0)  # lets ingest run between partitions
-    return await in_thread(lambda: {name: parts.summary_of(name, profiles) for name, profiles in by_run.items()})
+    now_ns = time.time_ns()
+    return await in_thread(lambda: {name: parts.summary_of(name, own, now_ns) for name, own in by_run.items()})
 
 
 def _activities(followers: Collection[Follower], known_versions: Mapping[str, int]) -> dict[str, parts.Activity]:

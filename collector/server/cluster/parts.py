@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from collector.analysis.run_state import State, joint_state
 from collector.analysis.runs import summarize
 from collector.fold.counters import Counters
 from collector.fold.run_state import RunState
@@ -91,11 +92,11 @@ def _summed(workers: Mapping[str, Worker]) -> dict[str, Worker]:
     return {name: replace(worker, totals=sums[name]) for name, worker in workers.items()}
 
 
-def summary_of(run: str, profiles: Sequence[Profile]) -> Summary:
+def summary_of(run: str, profiles: Sequence[Profile], now_ns: int | None = None) -> Summary:
     op_ids = np.unique(np.concatenate([np.fromiter(part.ops, np.uint64) for part in profiles]))
     profile = merge_profiles(replace(part, ops={}) for part in profiles)
     failed_ns = max((worker.counts.last_failure[0] for worker in profile.workers.values()), default=0)
-    return Summary(summarize(run, profile).SerializeToString(), profile.step_numbers, op_ids, failed_ns)
+    return Summary(summarize(run, profile, now_ns).SerializeToString(), profile.step_numbers, op_ids, failed_ns)
 
 
 def merge_summaries(summaries: Sequence[Summary]) -> RunSummary:
@@ -110,6 +111,7 @@ def merge_summaries(summaries: Sequence[Summary]) -> RunSummary:
     whole.steps = numbers.size
     whole.ops = len(np.unique(np.concatenate([summary.op_ids for summary in summaries])))
     whole.last_seen_ns = max(message.last_seen_ns for message in messages)
+    whole.state = joint_state(State(message.state or "imported") for message in messages).value
     return whole
 
 

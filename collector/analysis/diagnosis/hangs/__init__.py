@@ -1,0 +1,1 @@
+"""Why steps have stopped: workers that hang or have died, and who waits for them."""

@@ -1,0 +1,222 @@
+"""Who waits for whom, across all process groups, and who is at the end of those chains."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from collector.analysis.diagnosis.hangs.conditions import SECOND_NS, Condition, Status
+from collector.model.pulses import GroupProgress
+from collector.model.text import natural_order
+from collector.model.worker_info import ProcessGroup
+
+_SETTLED_NS = 3 * SECOND_NS
+_POINT_TO_POINT = ("send", "recv", "isend", "irecv", "coalesced")
+_ONE_WAY = ("broadcast", "reduce", "scatter", "gather")  # some members finish these before others have begun
+_BUSY = (Condition.RUNNING, Condition.STARTING)
+
+
+class Reason(Enum):
+    """Why a worker is at the end of a chain."""
+
+    NOT_ISSUED = "has not issued"
+    NOT_FINISHED = "has not finished"
+    OTHER_COLLECTIVE = "has issued another collective in place of"
+    DEADLOCK = "is in a deadlock, and has not issued"
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """A worker's oldest unfinished collective in one group. Without a group, it only says that it waits."""
+
+    worker: str
+    awaited: tuple[str, ...]
+    group: ProcessGroup | None = None
+    collective: str = ""
+    number: int = 0  # 0 for a send or a receive
+
+    def describe(self) -> str:
+        """Such as `all_reduce #12 of group 5 (mesh_dp)`."""
+        if self.group is None:
+            return "the collective"
+        number = f" #{self.number}" if self.number else ""
+        has_purpose = self.group.description not in ("", "undefined")
+        purpose = f" ({self.group.description})" if has_purpose else ""
+        return f"{self.collective or 'collective'}{number} of group {self.group.name}{purpose}"
+
+
+@dataclass(frozen=True, slots=True)
+class Culprit:
+    """`wait` is the one that it holds up or, if it has not finished a collective, its own."""
+
+    worker: str
+    reason: Reason
+    wait: Wait
+
+
+@dataclass(frozen=True, slots=True)
+class WaitGraph:
+    """A culprit need not be a known worker: a rank that has sent nothing is named `rank-N`."""
+
+    waits: Mapping[str, Sequence[Wait]]
+    culprits: Mapping[str, Culprit]
+
+    @property
+    def waiters(self) -> list[str]:
+        return [name for name in self.waits if name not in self.culprits]
+
+
+@dataclass(slots=True)
+class _Group:
+    spec: ProcessGroup
+    progress: dict[str, GroupProgress] = field(default_factory=dict)  # by worker
+    members: list[str] = field(default_factory=list)
+    behind: dict[int, tuple[str, ...]] = field(default_factory=dict)  # who has not issued a collective, by its number
+
+
+def wait_graph(statuses: Mapping[str, Status]) -> WaitGraph:
+    """Blames those that others wait for, and that wait for nobody."""
+    by_rank = {one.worker.info.rank: name for name, one in statuses.items() if one.worker.info.rank is not None}
+    groups = _groups(statuses, by_rank)
+    waiting = {name for name, status in statuses.items() if _is_waiting(status)}
+    free = tuple(name for name, one in statuses.items() if name not in waiting and one.condition not in _BUSY)
+
+    waits: defaultdict[str, list[Wait]] = defaultdict(list)
+    for group in groups:
+        for wait in _waits_in(group, statuses, by_rank, free):
+            waits[wait.worker].append(wait)
+    for name in sorted(waiting - waits.keys(), key=natural_order):
+        waits[name].append(Wait(name, free))
+
+    culprits = {one.worker: one for group in groups for one in _out_of_step(group, statuses, waits)}
+    for name, wait in _first_waits_for(waits).items():
+        if name not in waits:
+            culprits[name] = Culprit(name, Reason.NOT_ISSUED, wait)
+    return WaitGraph(dict(waits), culprits or _deadlocked(waits))
+
+
+def is_settled(status: Status, least_ns: int = _SETTLED_NS) -> bool:
+    """Whether its counters have stood still. Pulses come at different moments, so only such counters compare."""
+    pulse = status.pulse
+    return status.is_dump or (pulse is not None and pulse.arrival_ns - pulse.settled_ns >= least_ns)
+
+
+def _is_waiting(status: Status) -> bool:
+    if status.condition is not Condition.OVERDUE or status.pulse is None:
+        return False
+    return status.pulse.phase == "wait" or any(map(_is_pending, status.pulse.groups))
+
+
+def _is_pending(progress: GroupProgress) -> bool:
+    return progress.enqueued > progress.completed or bool(progress.pending)
+
+
+def _is_point_to_point(progress: GroupProgress) -> bool:
+    return bool(progress.pending_peers) or progress.pending in _POINT_TO_POINT
+
+
+def _name_of(rank: int, by_rank: Mapping[int, str]) -> str:
+    return by_rank.get(rank, f"rank-{rank}")
+
+
+def _groups(statuses: Mapping[str, Status], by_rank: Mapping[int, str]) -> list[_Group]:
+    """Those in which some worker waits."""
+    specs: dict[str, ProcessGroup] = {}
+    users: defaultdict[str, list[str]] = defaultdict(list)
+    progress: defaultdict[str, dict[str, GroupProgress]] = defaultdict(dict)
+    for name in sorted(statuses, key=natural_order):
+        status = statuses[name]
+        for spec in status.worker.info.groups:
+            users[spec.name].append(name)
+            if spec.ranks or spec.name not in specs:
+                specs[spec.name] = spec
+        if status.pulse and status.condition is Condition.OVERDUE:
+            for own in status.pulse.groups:
+                progress[own.group][name] = own
+
+    groups = []
+    for name, by_worker in progress.items():
+        if any(map(_is_pending, by_worker.values())):
+            spec = specs.get(name, ProcessGroup(name))
+            members = [_name_of(rank, by_rank) for rank in spec.ranks] or users[name]
+            groups.append(_Group(spec, by_worker, members))
+    return groups
+
+
+def _waits_in(
+    group: _Group, statuses: Mapping[str, Status], by_rank: Mapping[int, str], free: tuple[str, ...]
+) -> Iterator[Wait]:
+    """`free` are the workers that wait for nobody. They are suspected where a wait does not say whom it is for."""
+    free_members = tuple(set(group.members).intersection(free)) if group.spec.ranks else free
+    for name, own in group.progress.items():
+        if not _is_pending(own):
+            continue
+        if _is_point_to_point(own):
+            peers = tuple(_name_of(rank, by_rank) for rank in own.pending_peers)
+            yield Wait(name, peers or free_members, group.spec, own.pending)
+            continue
+        number = own.completed + 1
+        if number not in group.behind:
+            group.behind[number] = tuple(one for one in group.members if _is_behind(one, number, group, statuses))
+        awaited = group.behind[number]
+        if not awaited and not group.spec.ranks:
+            awaited = free
+        yield Wait(name, awaited, group.spec, own.pending, number)
+
+
+def _is_behind(name: str, number: int, group: _Group, statuses: Mapping[str, Status]) -> bool:
+    if name in group.progress:
+        return group.progress[name].enqueued < number
+    return name not in statuses or statuses[name].condition not in _BUSY
+
+
+def _out_of_step(
+    group: _Group, statuses: Mapping[str, Status], waits: Mapping[str, Sequence[Wait]]
+) -> Iterator[Culprit]:
+    """Members that seem to wait, but in a collective that their peers have finished, or in another one than theirs."""
+    settled = {
+        name: own for name, own in group.progress.items() if is_settled(statuses[name]) and not _is_point_to_point(own)
+    }
+    furthest = max((own.completed for own in settled.values()), default=0)
+    at_the_front = [own.pending for own in settled.values() if own.completed == furthest and own.pending]
+    usual, usual_count = Counter(at_the_front).most_common(1)[0] if at_the_front else ("", 0)
+
+    for name, own in settled.items():
+        if not _is_pending(own):
+            continue
+        wait = next(one for one in waits[name] if one.group is group.spec)
+        if own.completed < furthest:
+            may_be_held_up_elsewhere = own.pending in _ONE_WAY and any(other.awaited for other in waits[name])
+            if not wait.awaited and not may_be_held_up_elsewhere:
+                yield Culprit(name, Reason.NOT_FINISHED, wait)
+        elif own.pending and own.pending != usual and 2 * usual_count > len(at_the_front):
+            yield Culprit(name, Reason.OTHER_COLLECTIVE, Wait(name, (), group.spec, usual, wait.number))
+
+
+def _first_waits_for(waits: Mapping[str, Sequence[Wait]]) -> dict[str, Wait]:
+    """For each awaited worker, a wait that it holds up. Most waits share their tuple, which is then read once."""
+    distinct = {id(wait.awaited): wait for own in waits.values() for wait in own}
+    collectives_first = sorted(distinct.values(), key=lambda wait: not wait.number)
+    first: dict[str, Wait] = {}
+    for wait in collectives_first:
+        for name in wait.awaited:
+            first.setdefault(name, wait)
+    return first
+
+
+def _deadlocked(waits: Mapping[str, Sequence[Wait]]) -> dict[str, Culprit]:
+    """Where every awaited worker waits too, those in the cycle that hold up the most others."""
+    in_cycle = dict(waits)
+    while True:
+        awaited = _first_waits_for(in_cycle)
+        kept = {name: own for name, own in in_cycle.items() if name in awaited and any(one.awaited for one in own)}
+        if len(kept) == len(in_cycle):
+            break
+        in_cycle = kept
+
+    sharing = Counter(wait.awaited for own in in_cycle.values() for wait in own)
+    held_up: Counter[str] = Counter()
+    for names, count in sharing.items():
+        held_up.update(dict.fromkeys(in_cycle.keys() & names, count))
+    most = max(held_up.values(), default=0)
+    return {name: Culprit(name, Reason.DEADLOCK, awaited[name]) for name, count in held_up.items() if count == most}

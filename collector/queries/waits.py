@@ -1,0 +1,71 @@
+"""What is each worker doing right now, and whom does it wait for?"""
+
+from collector.analysis.diagnosis.hangs.conditions import Status, statuses_at
+from collector.analysis.diagnosis.hangs.waits import WaitGraph, wait_graph
+from collector.model.profile import Profile
+from collector.model.selection import matching
+from collector.model.text import natural_order
+from collector.model.tiers import Tier
+from collector.model.units import duration
+from collector.present.figures import number
+from collector.present.table import Column
+from collector.proto.v1.waits_pb2 import WaitsRequest, WaitsResponse, WorkerWait
+from collector.queries.diagnose import of_all_workers
+from collector.queries.query import Query
+from collector.queries.runner import Context
+
+_MAX_AWAITED = 16
+
+
+def _answer(profile: Profile, request: WaitsRequest, context: Context) -> WaitsResponse:
+    statuses = statuses_at(profile, context.now_ns, context.patience)
+    graph = wait_graph(statuses)
+    names = matching({*statuses, *graph.culprits}, request.selector.workers, "worker")
+    ordered = sorted(names, key=lambda name: (name not in graph.culprits, natural_order(name)))
+    rows = [
+        _row(statuses[name], graph) if name in statuses else WorkerWait(worker=name, condition="unknown", at_fault=True)
+        for name in ordered
+    ]
+    return WaitsResponse(workers=rows, coverage=profile.coverage())
+
+
+def _row(status: Status, graph: WaitGraph) -> WorkerWait:
+    counts = status.worker.counts
+    row = WorkerWait(
+        worker=status.name,
+        condition=status.condition.value,
+        last_step=counts.last_step if counts.last_step >= 0 else None,
+        at_fault=status.name in graph.culprits,
+        line=status.line,
+        error=counts.error,
+    )
+    if status.pulse:
+        row.phase = status.pulse.phase
+        row.still_ns = status.pulse.still_ns
+    if waits := graph.waits.get(status.name):
+        held_up = [wait for wait in waits if wait.awaited]
+        awaited = {name for wait in held_up for name in wait.awaited[:_MAX_AWAITED]}
+        row.waits_for.extend(sorted(awaited, key=natural_order)[:_MAX_AWAITED])
+        shown = (held_up or waits)[0]
+        row.collective = shown.describe() if shown.group else ""
+    return row
+
+
+WAITS = Query(
+    WaitsRequest,
+    needs=Tier.STEPS | Tier.NO_OPS,
+    answer=_answer,
+    selection=of_all_workers,
+    columns=(
+        Column("worker", "WORKER"),
+        Column("condition", "CONDITION"),
+        Column("at_fault", "AT FAULT", lambda at_fault: "yes" if at_fault else "", optional=True),
+        Column("last_step", "LAST STEP", number, optional=True),
+        Column("waits_for", "WAITS FOR", optional=True),
+        Column("collective", "IN", optional=True),
+        Column("still_ns", "STILL FOR", duration, optional=True),
+        Column("line", "LINE", optional=True),
+        Column("error", "ERROR", optional=True),
+    ),
+    help="Show what each worker is doing right now, and whom it waits for.",
+)
