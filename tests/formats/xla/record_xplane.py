@@ -14,7 +14,7 @@ def record_jax(log_dir):
 
     x = jnp.ones((64, 64))
     encode(x).block_until_ready()
-    with jax.profiler.trace(log_dir):
+    with jax.profiler.trace(log_dir, create_perfetto_trace=True):
         for number in range(10, 13):
             with jax.profiler.StepTraceAnnotation("train", step_num=number):
                 encode(x).block_until_ready()
