@@ -4,6 +4,7 @@ Also words the warnings on the events that a reader does not count.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,6 +83,16 @@ def find_early(start_ns: Times, launch_ns: Times) -> NDArray[np.bool_]:
     delay_ns = start_ns - launch_ns
     usual_ns = min(int(np.sort(delay_ns)[len(delay_ns) // 2]), 0) if len(delay_ns) else 0
     return delay_ns < usual_ns - _OTHER_CLOCK_NS
+
+
+def overrun_warnings(kernels: Sequence[str]) -> list[str]:
+    if not kernels:
+        return []
+    others = f" and {len(kernels) - 1} more" if len(kernels) > 1 else ""
+    return [
+        f"the duration of kernel {kernels[0]!r:.80}{others} overruns later kernels of the same stream, "
+        "so it was cut where the next begins"
+    ]
 
 
 def cut_overruns(start_ns: Times, duration_ns: Times, launch: Times) -> Times:

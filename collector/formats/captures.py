@@ -23,7 +23,6 @@ class Placement:
     capture: Capture
     worker: str
     host: str
-    pid: int
     events: int
     start_ns: int
     end_ns: int
@@ -40,7 +39,6 @@ class Placement:
             capture,
             recording.worker,
             host=info.host if info else "",
-            pid=info.pid if info else 0,
             events=sum(map(len, recording.events)),
             start_ns=min((step.start_ns for step in recording.steps), default=0),
             end_ns=max((step.finish_ns for step in recording.steps), default=0),
@@ -128,7 +126,7 @@ def _separate_processes(same_name: Sequence[Placement], note: Callable[[str], No
         if first.start_ns >= name_free_ns:
             name_free_ns = process[-1].end_ns
             continue
-        name = _free_name(worker, first.pid, taken)
+        name = _free_name(worker, first.capture.pid, taken)
         taken.add(name)
         for one in process:
             one.worker = name
@@ -141,7 +139,7 @@ def _processes(placements: Sequence[Placement]) -> list[list[Placement]]:
     by_id: defaultdict[tuple[str, int], list[list[Placement]]] = defaultdict(list)
     processes = []
     for one in sorted(placements, key=lambda one: one.start_ns):
-        candidates = by_id[one.host, one.pid]
+        candidates = by_id[one.host, one.capture.pid]
         process = next((captures for captures in candidates if captures[-1].end_ns <= one.start_ns), None)
         if process is None:
             process = []

@@ -31,8 +31,11 @@ def find_files(paths: Sequence[Path], type_name: str | None, note: Note) -> list
     found: dict[str, TraceFile] = {}
     for path in paths:
         try:
-            for file in _in_folder(path, given_type, note) if path.is_dir() else _with_descriptions(path, given_type):
-                found.setdefault(os.path.realpath(file.path), file)
+            here = _in_folder(path, given_type, note) if path.is_dir() else _with_descriptions(path, given_type)
+            for file in here:
+                real_path = os.path.realpath(file.path)
+                if file.named or real_path not in found:
+                    found[real_path] = file
         except OSError as error:
             raise InputError(f"{error.filename}: {error.strerror}; check the path") from None
     files = list(_without_repeats(list(found.values()), note))

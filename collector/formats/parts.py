@@ -36,12 +36,14 @@ class Capture:
     """Says that a part is one session of a profiler, and holds what is needed to place it among the others.
 
     `marked`: it has step markers. `merged`: it was put together from other traces. `converted`: it is a view of
-    data that usually has a file of its own. `fingerprints` has a hash of each event's times.
+    data that usually has a file of its own. `pid` is 0 where the process is unknown. `fingerprints` has a hash of each
+    event's times.
     """
 
     marked: bool
     merged: bool = False
     converted: bool = False
+    pid: int = 0
     fingerprints: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
 
 

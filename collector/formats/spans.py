@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.formats.bad_times import clock_shift, find_strays, is_possible, other_clock_warning
+from collector.formats.bad_times import clock_shift, cut_overruns, find_strays, is_possible, other_clock_warning
 from collector.formats.step_markers import by_step_and_core, marked_steps, step_at
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Op
@@ -69,6 +69,20 @@ def mend_times(spans: Sequence[Span]) -> Mended:
                 for span in own:
                     span.start_ps += shift_ns * 1000
     return mended
+
+
+def cut_stream_overruns(stream: Iterable[Span]) -> list[str]:
+    """Cuts the launched kernels of one stream whose durations are impossible, and returns their names."""
+    kernels = sorted((span for span in stream if span.flow), key=lambda span: span.start_ps)
+    stated_ns = np.array([span.duration_ps // 1000 for span in kernels], np.int64)
+    launches = np.array([span.flow for span in kernels], np.int64)
+    possible_ns = cut_overruns(_starts_ns(kernels), stated_ns, launches)
+
+    names = []
+    for index in np.flatnonzero(possible_ns != stated_ns).tolist():
+        kernels[index].duration_ps = int(possible_ns[index]) * 1000
+        names.append(kernels[index].op.name)
+    return names
 
 
 def subtract_nested(lane: Iterable[Span]) -> None:

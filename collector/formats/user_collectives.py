@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from collector.model.ops import Kind, Op
 from collector.model.recording import Recording, is_accelerator
+from collector.model.xprof.kinds import kind_of_row, state_kind
+from collector.proto.v1.op_metrics_pb2 import OpMetricsDb
 
 VARIABLE = "OPCOLLECTOR_COLLECTIVES"
 
@@ -14,21 +16,40 @@ VARIABLE = "OPCOLLECTOR_COLLECTIVES"
 def with_user_collectives(recording: Recording) -> Recording:
     """Makes collectives of the compute ops that match one of the variable's comma-separated patterns.
 
-    A pattern may match anywhere in an op's name or type, or in the name of the op that launched a kernel. `*` stands
-    for any text.
+    A pattern may match anywhere in an op's name or type, and `*` stands for any text. Where it matches an op that
+    launches kernels, those become the collectives, since they do the work.
     """
-    patterns = [pattern.strip() for pattern in os.environ.get(VARIABLE, "").split(",") if pattern.strip()]
-    if not patterns:
+    wanted = _user_patterns()
+    if wanted is None:
         return recording
-    wanted = re.compile("|".join(fnmatch.translate(f"*{pattern.replace('[', '[[]')}*") for pattern in patterns))
     on_device = [events for events in recording.events if is_accelerator(events.device)]
     kernels = {op_id for events in on_device for op_id in events.op_ids.tolist()}
+    launchers = {op.scope[-1] for op in recording.ops if op.id in kernels and op.scope}
 
-    def marked(op: Op) -> Op:
-        names = [op.name, op.type]
-        if op.id in kernels and op.scope:
-            names.append(op.scope[-1])
-        is_wanted = op.kind is Kind.COMPUTE and any(wanted.match(name) for name in names)
-        return replace(op, kind=Kind.COLLECTIVE) if is_wanted else op
+    def is_wanted(op: Op) -> bool:
+        if op.id in kernels:
+            return any(map(wanted.match, (op.name, op.type, *op.scope[-1:])))
+        return op.name not in launchers and any(map(wanted.match, (op.name, op.type)))
 
-    return replace(recording, ops=[marked(op) for op in recording.ops])
+    ops = [
+        replace(op, kind=Kind.COLLECTIVE) if op.kind is Kind.COMPUTE and is_wanted(op) else op for op in recording.ops
+    ]
+    op_metrics = [(device, _with_marked_rows(db, wanted)) for device, db in recording.op_metrics]
+    return replace(recording, ops=ops, op_metrics=op_metrics)
+
+
+def _user_patterns() -> re.Pattern[str] | None:
+    patterns = [pattern.strip() for pattern in os.environ.get(VARIABLE, "").split(",") if pattern.strip()]
+    if not patterns:
+        return None
+    with_literal_brackets = [pattern.replace("[", "[[]") for pattern in patterns]
+    return re.compile("|".join(fnmatch.translate(f"*{pattern}*") for pattern in with_literal_brackets))
+
+
+def _with_marked_rows(db: OpMetricsDb, wanted: re.Pattern[str]) -> OpMetricsDb:
+    marked = OpMetricsDb()
+    marked.CopyFrom(db)
+    for row in marked.metrics_db:
+        if kind_of_row(row) is Kind.COMPUTE and (wanted.match(row.name) or wanted.match(row.category)):
+            state_kind(row, Kind.COLLECTIVE)
+    return marked

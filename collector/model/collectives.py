@@ -18,7 +18,11 @@ _KERNELS = {
     "Ascend's HCCL": r"^hcom_",
     "NVSHMEM and rocSHMEM": r"(?:nv|roc)shmem|^barrier_on_stream_kernel",
     # The layout of a dispatch and the epilogues are work on the worker's own data.
-    "DeepEP": r"\bdeep_ep::(?!.*(?:layout|epilogue|mask_buffer))",
+    "DeepEP and its forks": r"\b(?:deep_ep|dpsk::ep|hybrid_ep|uccl)::(?!.*(?:layout|epilogue|mask_buffer))",
+    "DeepEP in any namespace": r"\bint(?:er|ra)node(?:_ll)?::\w*(?:dispatch|combine|notify|barrier)(?!\w*layout)",
+    "TensorRT-LLM's and FlashInfer's exchange of tokens": r"moeA2A(?:Lamport)?(?:Dispatch|Combine)",
+    "MORI": r"\bEp(?:Dispatch|Combine)(?!CombineReset|CopyToStaging)",
+    "Perplexity's kernels": r"^(?-i:(?:dispatch|combine)Kernel)$|\ba2a_(?:dispatch|combine)_(?:send|recv)",
     "the custom all-reduce of vLLM, SGLang and AITER": r"cross_device_reduce|quick_?reduce",
     "torch's symmetric memory": r"multimem_|symmetric_memory::(?:barrier|put_signal|wait_signal)",
     "Transformer Engine's user buffers": r"userbuffers_|kuserbuffers",
@@ -52,15 +56,30 @@ _OP_TYPE = re.compile("|".join(_OP_TYPES.values()), re.IGNORECASE)
 _HOST_BACKEND = re.compile(_HOST_BACKENDS)
 _DEVICE_BACKEND = re.compile(_DEVICE_BACKENDS)
 _ARGUMENTS = re.compile(r"[<(]")
+_MANGLED = re.compile(r"_ZN?(?=L?[0-9])")
+_LENGTH = re.compile(r"L?([0-9]{1,3})")
 _MAX_NAME = 500  # what a kernel is stands at the start of its name
 
 
 @lru_cache(maxsize=8192)
 def is_collective_kernel(name: str) -> bool:
     """By the kernel's own name. The types of its arguments do not count: a plain copy may take an `ncclDataType_t`."""
-    name = name[:_MAX_NAME].removeprefix("void ").replace("(anonymous namespace)::", "")
+    name = _demangled(name[:_MAX_NAME]).removeprefix("void ").replace("(anonymous namespace)::", "")
     function = _ARGUMENTS.split(name, maxsplit=1)[0]
     return _KERNEL.search(function) is not None
+
+
+def _demangled(name: str) -> str:
+    """A mangled name gives its namespaces and its function, each after its length: `_ZN4vllm6reduceIfEEv`."""
+    start = _MANGLED.match(name)
+    if not start:
+        return name
+    words, rest = [], name[start.end() :]
+    while length := _LENGTH.match(rest):
+        end = length.end() + int(length[1])
+        words.append(rest[length.end() : end])
+        rest = rest[end:]
+    return "::".join(word for word in words if not word.startswith("_GLOBAL__N"))
 
 
 def launches_collectives(operator: str) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from collector.model.collectives import is_collective_type
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Kind, Op
@@ -12,9 +13,6 @@ from collector.proto.v1.step_stats_pb2 import NodeExecStats
 
 _KINDS = {
     Kind.COPY: re.compile(r"_?(Host)?(Send|Recv)|RecvTensor|Copy(Host)?|MEMCPY.*|Memcpy.*"),
-    Kind.COLLECTIVE: re.compile(
-        r"Collective.*|_?Nccl.*|Horovod(Allreduce|Allgather|Alltoall|Broadcast)|CrossReplicaSum"
-    ),
     Kind.INPUT: re.compile(r"(MultiDevice)?IteratorGetNext.*|QueueDequeue.*|InfeedDequeue.*"),
 }
 
@@ -47,6 +45,8 @@ def node_op(node_name: str, op_type: str = "", is_copy: bool = False) -> Op:
 @lru_cache(maxsize=4096)
 def kind_of(op_type: str) -> Kind:
     """The kind of one of TensorFlow's op types."""
+    if is_collective_type(op_type):
+        return Kind.COLLECTIVE
     return next((kind for kind, types in _KINDS.items() if types.fullmatch(op_type)), Kind.COMPUTE)
 
 

@@ -75,3 +75,22 @@ def by_type(profile, columns=("count", "total_ns", "self_ns")):
         for op_id, value in zip(totals.op_ids.tolist(), totals[name].tolist(), strict=True):
             sums[profile.op(op_id).type][name] += value
     return dict(sums)
+
+
+def kernel(name, ts, dur, correlation, pid=0, **args):
+    return event("kernel", name, ts, dur, tid=7, pid=pid, device=0, stream=7, correlation=correlation, **args)
+
+
+def launch(ts, correlation, pid=100):
+    return event("cuda_runtime", "cudaLaunchKernel", ts, 2, pid=pid, correlation=correlation)
+
+
+def save(path, events, **header):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(trace_text(events, **header))
+    return path
+
+
+def kinds(profile):
+    """Each op's kind, by its name."""
+    return {op.name: op.kind.label for op in profile.ops.values()}

@@ -24,7 +24,7 @@ from collector.formats.kineto.trace import HOST, Role, Trace
 from collector.formats.parts import Capture, Origin, Part, worker_name
 
 # Tools that merge the traces of several ranks put a label before each process id, as in `[TP01-DP00] 4711`.
-_LABELLED = re.compile(r"(?:\[([^\]]+)\]|(rank\W?[0-9]+))[\W_]+(.+)", re.IGNORECASE)
+_LABELLED = re.compile(r"(?:\[([^\]]+)\]|(rank\W?[0-9]+))[\W_]+(.*)", re.IGNORECASE)
 _ONE_RANK = re.compile(r"(?:TP|rank\W?)([0-9]{1,7})", re.IGNORECASE)
 _HOST_CATEGORIES = frozenset({"cpu_op", "cuda_runtime", "Operator", "Runtime"})
 
@@ -69,7 +69,8 @@ def read_chrome_trace(file: TraceFile, content: Content) -> list[Part]:
             parts.append(_kineto_part(file, section, header, origin, label))
         else:
             section.reader.finish(header)
-            parts += read_plain_trace(others, header.base_ns(), origin)
+            if others.slices or others.lost or others.unread:
+                parts += read_plain_trace(others, header.base_ns(), origin)
     return parts
 
 
@@ -95,7 +96,7 @@ def _worker_of(label: str) -> str:
 
 def _kineto_part(file: TraceFile, section: _Section, header: Header, origin: Origin, label: str) -> Part:
     reader, others, worker = section.reader, section.reader.others, origin.worker
-    info = replace(header.worker_info(reader.groups.values(), reader.pipelines()), pid=section.pid())
+    info = header.worker_info(reader.groups.values(), reader.pipelines())
     if label:  # the header is that of the first rank only
         rank = _ONE_RANK.fullmatch(label)
         info = replace(info, host="", rank=int(rank[1]) if rank else None, groups=tuple(reader.groups.values()))
@@ -123,6 +124,7 @@ def _kineto_part(file: TraceFile, section: _Section, header: Header, origin: Ori
     capture = Capture(
         marked=bool(((np.asarray(trace.role) == Role.STEP) & (np.asarray(trace.duration_ns) >= 0)).any()),
         merged=bool(label) or several_processes,
+        pid=section.pid(),
         fingerprints=_fingerprints(trace, header.base_ns()),
     )
     return Part(replace(attribute(trace), worker=worker, info=info), origin.identity, warnings, capture)

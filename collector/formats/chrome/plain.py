@@ -21,6 +21,7 @@ from collector.proto.v1.step_stats_pb2 import DeviceStepStats, RunMetadata
 _KINDS = {kind.label: kind for kind in Kind}  # the categories of our own timelines
 _OUR_PROCESS = re.compile(r"(.+) (\S*[:/]\S*)")  # a worker and a device
 _OUR_LANE_SUFFIX = re.compile(r"( ?copies)?( \(overlap [0-9]+\))?$")
+_PROGRAMS_LANE = "XLA programs"  # its events span ops that are on other lanes
 _SOURCE = re.compile(r"(.*):([0-9]{1,9}):(.*)")
 _DEVICE = re.compile(r"(?<![a-z])(gpu|tpu|npu|xpu|hpu)\W*([0-9]{1,5})(?![0-9])", re.IGNORECASE)
 _STEP = re.compile(r"ProfilerStep#([0-9]{1,18})")
@@ -75,8 +76,7 @@ def _our_timeline(events: OtherEvents, origin: Origin) -> list[Part]:
     parts: list[Part] = []
     for worker, own_lanes in lanes.items():
         for lane in own_lanes.values():
-            if not lane[0].device.startswith("gpu:"):
-                subtract_nested(lane)
+            _set_self_times(lane)
         for start_ns, _, number in sorted(markers[worker]):  # a kernel may run after the end of its step
             for span in in_step[worker, number]:
                 if span.issued_ps is None or span.start_ps >= start_ns * 1000:
@@ -87,6 +87,16 @@ def _our_timeline(events: OtherEvents, origin: Origin) -> list[Part]:
         own_origin = Origin(worker_name(worker), origin.identity + worker.encode())
         parts.append(_part(recording, own_origin, warnings, marked=bool(markers[worker])))
     return parts
+
+
+def _set_self_times(lane: Sequence[Span]) -> None:
+    """Kernels may overlap but never nest. On a TPU a loop spans its body, as ops do on the host."""
+    device = lane[0].device
+    if lane[0].lane == _PROGRAMS_LANE:
+        for span in lane:
+            span.nested_ps = span.duration_ps
+    elif not is_accelerator(device) or device.startswith(("tpu:", "sparsecore:")):
+        subtract_nested(lane)
 
 
 def _our_op(one: Slice) -> Op:

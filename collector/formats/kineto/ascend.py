@@ -17,6 +17,7 @@ _SUMMARY = "Overlap Analysis"  # repeats the tasks as stretches of computing, co
 _QUEUE_CATEGORIES = ("enqueue", "dequeue")
 
 _COLLECTIVE = re.compile(r"hcom_[A-Za-z0-9]+", re.IGNORECASE)  # what follows is a counter
+_COLLECTIVE_TASKS = ("HCCL", "COMMUNICATION")
 _COPY_TASK = re.compile(r"DMA|MEMCPY|MEMSET", re.IGNORECASE)
 _SIGNAL_TASK = re.compile(r"WAIT|RECORD|NOTIFY|WRITE_VALUE|PROFILING|PLACE_HOLDER", re.IGNORECASE)
 _DEVICE_LABEL = re.compile(r"NPU\W*([0-9]{1,4})")
@@ -55,9 +56,9 @@ def add_ascend_events(trace: Trace, others: OtherEvents) -> Counter[str]:
             continue
         if process == _RUNTIME or one.category in _QUEUE_CATEGORIES:
             trace.add("privateuse1_runtime", one.name, str(one.tid), one.start_ns, one.duration_ns)
-        elif collective and process in (_TASKS, *_COMMUNICATION):
+        elif (collective and process in (_TASKS, *_COMMUNICATION)) or task_type.upper() in _COLLECTIVE_TASKS:
             trace.stated_kinds[len(trace)] = Kind.COLLECTIVE
-            _add_task(trace, others, one, "kernel", collective[0], correlation)
+            _add_task(trace, others, one, "kernel", collective[0] if collective else one.name, correlation)
         elif process == _TASKS and _SIGNAL_TASK.search(task_type):
             left_out[task_type] += 1  # a stream that waits for another does no work
         elif process == _TASKS:

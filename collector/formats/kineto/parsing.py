@@ -130,6 +130,7 @@ class EventReader:
     def _end(self, event: KinetoEvent) -> None:
         unended = self._begun[event.pid, event.tid]
         if not unended:
+            self.others.lost += 1
             return
         begun = unended.pop()
         if begun.row is None:

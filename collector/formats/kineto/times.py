@@ -10,6 +10,7 @@ from collector.formats.bad_times import (
     find_early,
     find_strays,
     other_clock_warning,
+    overrun_warnings,
 )
 from collector.formats.kineto.trace import DEVICE_ROLES, HOST, LOST, Role, Trace
 from collector.wire.limits import MAX_DURATION_NS
@@ -88,12 +89,8 @@ class _Times:
             cut += own[durations != self.duration_ns[own]].tolist()
             self.duration_ns[own] = durations
         if cut:
-            name = list(self._trace.names)[self._trace.name[cut[0]]]
-            others = f" and {len(cut) - 1} more" if len(cut) > 1 else ""
-            self._trace.warnings.append(
-                f"the duration of kernel {name!r:.80}{others} overruns later kernels of the same stream, "
-                "so it was cut where the next begins"
-            )
+            names = list(self._trace.names)
+            self._trace.warnings += overrun_warnings([names[self._trace.name[row]] for row in cut])
 
     def add_base(self, base_ns: int) -> None:
         self.start_ns += base_ns

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from collector.formats.bad_times import is_possible, left_out_warnings, lost_warnings
-from collector.formats.spans import Span, mend_times, recording_of, subtract_nested
+from collector.formats.bad_times import is_possible, left_out_warnings, lost_warnings, overrun_warnings
+from collector.formats.spans import Span, cut_stream_overruns, mend_times, recording_of, subtract_nested
 from collector.formats.step_markers import marked_steps
 from collector.formats.xla.planes import Event, Line, Plane, Space, Stats, amount, space_of, whole_number
 from collector.formats.xla.xplane_ops import EAGER_SCOPE, OpFinder
@@ -22,8 +22,11 @@ _DEVICE_PLANE = re.compile(r"/device:(?!CUSTOM)([A-Za-z]+):([0-9]{1,5})(?![0-9])
 _TPU_OP_LINES = ("XLA Ops", "Sparse Core Ops")
 _TPU_PROGRAM_LINE = "XLA Modules"
 _TPU_STEP_LINE = "Steps"
-# These show the time of a TPU's ops again, grouped in another way.
-_TPU_REPEATS = re.compile(r"(Framework|TensorFlow) (Ops|Name Scope)|Source code|Sparse Core (Modules|Steps)")
+# These show the time of a device's ops again, grouped in another way. On a TPU some of them are the originals.
+_REPEATS = re.compile(
+    r"((Framework|TensorFlow) (Ops|Name Scope)|Source code|XLA (Ops|Modules)|Steps|Sparse Core (Modules|Steps))"
+    r"( - from #.*)?"
+)
 
 Marker = tuple[int, int, int]  # a step's start, end and number
 
@@ -73,6 +76,7 @@ class _Reader:
         self._runs_ps: dict[int, int] = {}  # when the host began each run of a program, by its id
         self._left_out: Counter[str] = Counter()
         self._lost = 0
+        self._overrunning: list[str] = []  # the names of kernels
 
         # The host comes first, since it says when the devices' work was launched.
         for plane in sorted(space.planes, key=lambda plane: not plane.name.startswith("/host:CPU")):
@@ -90,6 +94,7 @@ class _Reader:
             *(f"the profiler says: {problem!r:.200}" for problem in self._problems[:5]),
             *lost_warnings(self._lost + mended.lost),
             *mended.warnings,
+            *overrun_warnings(self._overrunning),
             *left_out_warnings(self._left_out),
         ]
         return Reading(recording, warnings, marked=bool(markers))
@@ -112,7 +117,8 @@ class _Reader:
             self._read_tpu(plane, device)
         else:
             for line in plane.lines:
-                self._read_stream(line, device)
+                if not _REPEATS.fullmatch(line.name):
+                    self._read_stream(line, device)
 
     def _read_thread(self, line: Line) -> None:
         spans = []
@@ -144,9 +150,11 @@ class _Reader:
         for kernel, stats, start_ps, duration_ps in self._timed(line):
             op = self._finder.kernel_op(kernel, stats)
             span = Span(op, device, line.name, start_ps, duration_ps, details=kernel or op.name)
-            if (correlation := _correlation(stats)) in self._launches_ps:
+            correlation = _correlation(stats)
+            if correlation in self._launches_ps:
                 span.flow, span.issued_ps = correlation, self._launches_ps[correlation]
             spans.append(span)
+        self._overrunning += cut_stream_overruns(spans)
         if self._with_costs:
             for kernels in _executions(spans):
                 _share_cost(kernels, *self._finder.cost(kernels[0].op))
@@ -162,7 +170,7 @@ class _Reader:
                 runs += self._timed(line)
             elif line.name == _TPU_STEP_LINE:
                 self._device_markers = self._device_markers or list(_tpu_markers(self._timed(line)))
-            elif not _TPU_REPEATS.fullmatch(line.name):
+            elif not _REPEATS.fullmatch(line.name):
                 self._leave_out(line.name, line.events)
         runs.sort(key=lambda run: run.start_ps)
         for line in op_lines:

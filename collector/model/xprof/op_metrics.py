@@ -12,7 +12,7 @@ import numpy as np
 from google.protobuf.message import Message
 
 from collector.model.errors import InputError, LimitError
-from collector.model.ops import Kind, Op
+from collector.model.ops import Op
 from collector.model.profile import Profile
 from collector.model.totals import NO_MINIMUM, Column, Totals
 from collector.model.xprof.combiner import (
@@ -24,6 +24,7 @@ from collector.model.xprof.combiner import (
     OpMetricsDbCombiner,
     largest,
 )
+from collector.model.xprof.kinds import kind_of_row, remove_stated_kind, state_kind
 from collector.proto.v1.op_metrics_pb2 import OpMetrics, OpMetricsDb
 
 IDLE = "IDLE"
@@ -32,11 +33,6 @@ _MAX_DOUBLE = 1e200  # no number of sums takes this to infinity
 _MEMORY_SPACES = {*range(64), 2**31 - 2, 2**31 - 1}  # each makes columns; the last two are XProf's "on chip" and "all"
 _DOUBLES = (*ROW_FLOAT_SUMS, "vdd_energy_j")
 _OWN_COLUMNS = ("normalized_time_ps", "flops", "model_flops", "dma_stall_ps", *ROW_FLAGS, *_DOUBLES)
-_KINDS = {
-    Kind.COLLECTIVE: ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-"),
-    Kind.COPY: ("copy", "send", "recv", "outfeed"),
-    Kind.INPUT: ("infeed",),
-}
 
 
 def check(db: OpMetricsDb) -> None:
@@ -122,6 +118,10 @@ def export(profile: Profile) -> tuple[OpMetricsDb, list[str]]:
         metadata.category = op.type
         OpMetricsDbCombiner.copy_metadata(metadata, rows[key])
         _add_op(op, defaultdict(int, {name: values[index] for name, values in columns.items()}), figures[key])
+    # Ops of one name share a row, which takes the kind of the one with the most time.
+    by_rising_time = np.argsort(totals["self_ns"], kind="stable").tolist()
+    for key, kind in {int(key_of[index]): ops[index].kind for index in by_rising_time}.items():
+        state_kind(rows[key], kind)
 
     cores = np.zeros(len(keys), np.int64)
     sums = defaultdict(int, {field: totals.scalars.get(field, 0) for field in (*DB_SUMS, *PRECISION_SUMS)})
@@ -159,7 +159,8 @@ def _op_of(row: OpMetrics) -> Op:
     metadata = OpMetrics()
     OpMetricsDbCombiner.copy_metadata(row, metadata)
     metadata.category = ""  # it is the op's type
-    kind = next((kind for kind, starts in _KINDS.items() if row.category.startswith(starts)), Kind.COMPUTE)
+    remove_stated_kind(metadata)
+    kind = kind_of_row(row)
     return Op(row.name, row.category, module_id=row.hlo_module_id, kind=kind, xprof_row=metadata.SerializeToString())
 
 
