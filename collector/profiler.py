@@ -10,7 +10,8 @@ from typing import Any, BinaryIO, TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from collector.fold.builder import ProfileBuilder
-from collector.formats.tfprof.run_metadata import graph_ops, read_run_metadata
+from collector.formats.tfprof.graph import graph_ops
+from collector.formats.tfprof.run_metadata import read_run_metadata
 from collector.formats.tfprof.snapshot import read_snapshot
 from collector.formats.tfprof.view_output import deliver, request_for
 from collector.formats.tfprof.view_result import Result

@@ -8,6 +8,7 @@ from typing import Protocol
 from collector.client.clock import now_ns
 from collector.client.notices import warn_once
 from collector.client.worker import Client
+from collector.formats.user_collectives import with_user_collectives
 from collector.model.recording import Recording
 
 
@@ -95,7 +96,7 @@ class SampledSteps:
         except Exception as error:
             _warn(error)
             return finish_ns, None
-        return finish_ns, read
+        return finish_ns, lambda: with_user_collectives(read())
 
 
 def _warn(error: Exception) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import Message
 
-from collector.formats.tfprof.run_metadata import graph_ops, read_run_metadata
+from collector.formats.tfprof.graph import graph_ops
+from collector.formats.tfprof.run_metadata import read_run_metadata
 from collector.model.errors import InputError
 from collector.model.recording import Recording
 from collector.proto.v1.graph_pb2 import GraphDef

@@ -30,7 +30,12 @@ def by_step_and_core(
 ) -> Iterator[tuple[StepId | None, int, NDArray[np.intp]]]:
     """Each step and core that has events, with the positions of those events in order of time."""
     order = np.lexsort((start_ns, core, step))
-    changes = np.flatnonzero((np.diff(step[order]) != 0) | (np.diff(core[order]) != 0)) + 1
-    for members in np.split(order, changes) if len(order) else ():
-        index = int(step[members[0]])
-        yield (steps[index].id if index >= 0 else None), int(core[members[0]]), members
+    if not len(order):
+        return
+    step_changes = np.diff(step[order]) != 0
+    core_changes = np.diff(core[order]) != 0
+    for members in np.split(order, np.flatnonzero(step_changes | core_changes) + 1):
+        first = members[0]
+        index = int(step[first])
+        step_id = steps[index].id if index >= 0 else None
+        yield step_id, int(core[first]), members

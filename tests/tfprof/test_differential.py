@@ -6,7 +6,7 @@ import re
 import pytest
 
 from collector import Options, Profiler
-from collector.formats.tfprof.run_metadata import graph_ops, parse_graph
+from collector.formats.tfprof.graph import graph_ops, parse_graph
 from collector.model.tfprof.options import ORDERS
 from collector.proto.v1.step_stats_pb2 import RunMetadata
 from tests.tfprof.real import METHODS, as_dict, ask_tfprof, profiler_of

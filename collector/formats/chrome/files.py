@@ -121,8 +121,9 @@ def _kineto_part(file: TraceFile, section: _Section, header: Header, origin: Ori
             "holds several processes, which count as one worker, and their kernels may go to the wrong operators; "
             "give the traces that it was merged from"
         )
+    is_marker = (np.asarray(trace.role) == Role.STEP) & (np.asarray(trace.duration_ns) >= 0)
     capture = Capture(
-        marked=bool(((np.asarray(trace.role) == Role.STEP) & (np.asarray(trace.duration_ns) >= 0)).any()),
+        marked=bool(is_marker.any()),
         merged=bool(label) or several_processes,
         pid=section.pid(),
         fingerprints=_fingerprints(trace, header.base_ns()),

@@ -93,7 +93,8 @@ class TraceText(Generic[Event, Header]):
             text += more
             first = text.lstrip()[:1]
             if first == "[":
-                if text.lstrip()[1:].lstrip()[:1] not in "{]":
+                second = text.lstrip()[1:].lstrip()[:1]
+                if second not in "{]":
                     raise NotATraceError(_NOT_A_TRACE)
                 start = text.index("[") + 1
                 self._line += text.count("\n", 0, start)
@@ -105,7 +106,9 @@ class TraceText(Generic[Event, Header]):
                 return text[: key.end()], text[key.end() :]
         if not text.strip():
             raise InputError("is empty, so it has no events; record the trace again")
-        raise NotATraceError(_NOT_A_TRACE) if text.rstrip().endswith("}") else InputError(_CUT)
+        if text.rstrip().endswith("}"):
+            raise NotATraceError(_NOT_A_TRACE)
+        raise InputError(_CUT)
 
     def _decode_or_repair(self, piece: str, after: str) -> tuple[list[Event], str, bool]:
         """Decode the whole events of `piece`. Return them, the text that is left, and whether the array has closed.
@@ -172,8 +175,10 @@ _DEPTH_CHANGE[list(b"]}")] = -1
 
 def _end_of_events(piece: str) -> tuple[int, bool]:
     """Count brackets to find where the array closes, or else where its last whole event ends."""
-    codes = np.frombuffer(re.sub(r"\\.", "__", piece).encode("ascii", "replace"), np.uint8)
-    change = np.where(np.logical_xor.accumulate(codes == ord('"')), np.int8(0), _DEPTH_CHANGE[codes])
+    without_escapes = re.sub(r"\\.", "__", piece)
+    codes = np.frombuffer(without_escapes.encode("ascii", "replace"), np.uint8)  # a byte for each character
+    in_string = np.logical_xor.accumulate(codes == ord('"'))
+    change = np.where(in_string, np.int8(0), _DEPTH_CHANGE[codes])
     brackets = np.flatnonzero(change)
     depth = np.cumsum(change[brackets], dtype=np.int32)
     if (depth < 0).any():

@@ -30,6 +30,7 @@ def _events(root: Node) -> Iterator[str]:
         yield trace_json.span(node.name, "node", 1, 1, start * 1000, (end - start) * 1000, args)
         children: list[tuple[Node, int, int]] = []
         for child in node.children:
-            children.append((child, start, min(start + child.total_exec_micros, end)))
-            start = children[-1][2]
+            child_end = min(start + child.total_exec_micros, end)
+            children.append((child, start, child_end))
+            start = child_end
         pending += reversed(children)

@@ -63,7 +63,8 @@ def with_input_shapes(ops: Sequence[Op]) -> list[Op]:
     outputs = {op.name: dims for op in ops for slot, dims in op.output_shapes if slot == 0}
 
     def shaped(op: Op) -> Op:
-        known = tuple(Shape(slot, dims) for slot, edge in enumerate(op.inputs) if (dims := outputs.get(producer(edge))))
+        by_slot = [outputs.get(producer(edge)) for edge in op.inputs]
+        known = tuple(Shape(slot, dims) for slot, dims in enumerate(by_slot) if dims)
         return replace(op, input_shapes=known) if known else op
 
     return [shaped(op) for op in ops]
@@ -87,7 +88,9 @@ def _is_graph_node(entry: OpLogEntry) -> bool:
 
 def _node_op(node: NodeDef) -> Op:
     # Indexing a map of messages would add the key to the caller's graph.
-    shape, outputs = node.attr.get("shape"), node.attr.get("_output_shapes")
+    shape = node.attr.get("shape")
+    outputs = node.attr.get("_output_shapes")
+    output_shapes = outputs.list.shape if outputs else ()
     return Op(
         node.name,
         node.op,
@@ -95,7 +98,7 @@ def _node_op(node: NodeDef) -> Op:
         kind=kind_of(node.op),
         in_graph=True,
         inputs=tuple(node.input),
-        output_shapes=tuple(Shape(slot, _dims(one)) for slot, one in enumerate(outputs.list.shape)) if outputs else (),
+        output_shapes=tuple(Shape(slot, _dims(one)) for slot, one in enumerate(output_shapes)),
         shape=_dims(shape.shape) if shape is not None and shape.HasField("shape") else (),
         device=node.device,
     )
@@ -103,4 +106,6 @@ def _node_op(node: NodeDef) -> Op:
 
 def _dims(shape: TensorShapeProto) -> tuple[int, ...]:
     """As tfprof writes shapes: a scalar is (1,), and an unknown rank is ()."""
-    return tuple(dim.size for dim in shape.dim) or (() if shape.unknown_rank else (1,))
+    if shape.dim:
+        return tuple(dim.size for dim in shape.dim)
+    return () if shape.unknown_rank else (1,)

@@ -1,20 +1,29 @@
 """Reads a `ProfileProto` that tfprof wrote."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from itertools import zip_longest
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from collector.formats.tfprof.graph import read_stack, with_input_shapes
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Op, Shape
 from collector.model.recording import Recording, Step
-from collector.model.shapes import shapes_text
-from collector.proto.v1.tfprof_pb2 import ExecProfile, ProfileNode, ProfileProto
+from collector.proto.v1.tfprof_pb2 import ExecMemory, ExecProfile, ProfileNode, ProfileProto
 from collector.wire.node_stats import kind_of
 
 _MEMORY = ("requested_bytes", "peak_bytes", "residual_bytes", "output_bytes")
+_NO_MEMORY = ExecMemory()
+
+
+class _Execution(NamedTuple):
+    op_id: int
+    device: str
+    start_us: int
+    time_us: int
+    memory: ExecMemory
 
 
 def read_tfprof(profile: ProfileProto, worker: str) -> Recording:
@@ -22,30 +31,37 @@ def read_tfprof(profile: ProfileProto, worker: str) -> Recording:
     nodes = [node for _, node in sorted(profile.nodes.items())]
     if not nodes or not all(node.name and node.op and node.float_ops >= 0 for node in nodes):
         raise InputError("not a ProfileProto: it has no nodes, or one without a name or a type")
-    names, texts = {node_id: node.name for node_id, node in profile.nodes.items()}, dict(profile.id_to_string)
+    names = {node_id: node.name for node_id, node in profile.nodes.items()}
+    texts = dict(profile.id_to_string)
     ops = with_input_shapes([_op(node, names, texts) for node in nodes])
 
-    rows = defaultdict(list)
+    by_step: defaultdict[int, list[_Execution]] = defaultdict(list)
     for op, node in zip(ops, nodes, strict=True):
-        for step, executions in node.execs.items():
-            for device, *values in _executions(executions):
-                rows[step, device].append((op.id, *values))
-    numbers = sorted({step for step, _ in rows})
-    if not set(numbers) <= set(profile.steps) or min(numbers, default=0) < 0:
+        for number, of_step in node.execs.items():
+            for execution in _executions(op.id, of_step):
+                by_step[number].append(execution)
+    if not set(by_step) <= set(profile.steps) or min(by_step, default=0) < 0:
         raise InputError("the ProfileProto has events of a step that it does not list; was it cut short?")
-    step_ids = {number: StepId(ordinal, number) for ordinal, number in enumerate(numbers)}
 
-    shapes = {op.id: shapes_text(op.input_shapes) for op in ops}
-    events = []
-    spans: dict[int, list[int]] = defaultdict(list)
-    for (step, device), of_core in sorted(rows.items()):
-        op_ids, starts_us, times_us, *memory = zip(*of_core, strict=True)
-        starts, durations = [start * 1000 for start in starts_us], [time * 1000 for time in times_us]
-        optional = dict(zip(_MEMORY, memory, strict=True), micros=times_us, shapes=[shapes[one] for one in op_ids])
-        events.append(EventBatch.of(device, step_ids[step], op_ids, starts, durations, **optional))
-        spans[step] += [min(starts), max(map(sum, zip(starts, durations, strict=True)))]
-    steps = [Step(step_ids[step], min(times), max(times), profiled=True) for step, times in spans.items()]
-    return Recording(worker, ops, (), events, steps)
+    events, steps = [], []
+    for ordinal, (number, executions) in enumerate(sorted(by_step.items())):
+        step_id = StepId(ordinal, number)
+        executions.sort(key=attrgetter("device"))
+        for device, of_device in groupby(executions, attrgetter("device")):
+            events.append(_batch(device, step_id, list(of_device)))
+        start_us = min(one.start_us for one in executions)
+        finish_us = max(one.start_us + one.time_us for one in executions)
+        steps.append(Step(step_id, start_us * 1000, finish_us * 1000, profiled=True))
+    return Recording(worker, ops=ops, events=events, steps=steps)
+
+
+def _batch(device: str, step: StepId, executions: Sequence[_Execution]) -> EventBatch:
+    op_ids = [one.op_id for one in executions]
+    starts_ns = [one.start_us * 1000 for one in executions]
+    durations_ns = [one.time_us * 1000 for one in executions]
+    columns: dict[str, Any] = {name: [getattr(one.memory, name) for one in executions] for name in _MEMORY}
+    columns["micros"] = [one.time_us for one in executions]
+    return EventBatch.of(device, step, op_ids, starts_ns, durations_ns, **columns)
 
 
 def _op(node: ProfileNode, names: Mapping[int, str], texts: Mapping[int, str]) -> Op:
@@ -67,16 +83,12 @@ def _op(node: ProfileNode, names: Mapping[int, str], texts: Mapping[int, str]) -
     )
 
 
-def _executions(step: ExecProfile) -> Iterator[tuple[Any, ...]]:
-    """Device, start, time and memory. tfprof lists the memory of the executions on the host in their order."""
-    timed = [
-        (device, *pair.int64_values)
-        for side in (step.cpu_execs, step.accelerator_execs)
-        for device, times in sorted(side.items())
-        for pair in times.times
-    ]
-    memory = [[getattr(one, name) for name in _MEMORY] for one in step.memory_execs]
-    if len(memory) > len(timed) or any(len(one) != 3 for one in timed):
+def _executions(op_id: int, step: ExecProfile) -> Iterator[_Execution]:
+    """tfprof lists the memory of the executions on the host in their order."""
+    by_device = [*sorted(step.cpu_execs.items()), *sorted(step.accelerator_execs.items())]
+    timed = [(device, pair.int64_values) for device, times in by_device for pair in times.times]
+    if len(step.memory_execs) > len(timed) or any(len(pair) != 2 for _, pair in timed):
         raise InputError("not a ProfileProto: an execution lacks its start or its time")
-    for one, used in zip_longest(timed, memory):
-        yield *one, *(used or [0] * len(_MEMORY))
+    for position, (device, (start_us, time_us)) in enumerate(timed):
+        memory = step.memory_execs[position] if position < len(step.memory_execs) else _NO_MEMORY
+        yield _Execution(op_id, device, start_us, time_us, memory)

@@ -8,7 +8,6 @@ from functools import lru_cache
 import numpy as np
 
 from collector.formats.bad_times import clock_shift, find_strays, is_possible, lost_warnings, other_clock_warning
-from collector.formats.tfprof.graph import graph_ops, parse_graph
 from collector.formats.tfprof.input_shapes import InputShapes
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
@@ -17,15 +16,16 @@ from collector.model.recording import Recording, Step, is_accelerator
 from collector.proto.v1.step_stats_pb2 import RunMetadata
 from collector.wire.node_stats import NodeEvent, node_event, node_events, node_op
 
-__all__ = ["graph_ops", "parse_graph", "read_run_metadata"]
-
 _EXECUTOR = re.compile(r"[/:](cpu|gpu):\d+$")
 
 
 def read_run_metadata(
-    run_metadata: RunMetadata, *, worker: str, step: int, warn: Callable[[str], None] = lambda _: None
+    run_metadata: RunMetadata, *, worker: str, step: int, warn: Callable[[str], None] | None = None
 ) -> Recording:
-    """The step's index is its number, so that recordings of one step group together. It spans its events."""
+    """The step's index is its number, so that recordings of one step group together. It spans its events.
+
+    With `warn`, an event whose time is impossible is skipped. Without, it is kept for validation to refuse.
+    """
     if step < 0:
         raise InputError(f"the step number {step} is negative")
     step_id = StepId(step, step)
@@ -47,17 +47,21 @@ def read_run_metadata(
             if op.type or op.id not in ops:
                 ops[op.id] = op
             events.append(node_event(op.id, stats, label, shapes=shapes.text_of(op.name)))
-        if timed := _with_true_times(events):
+        timed = _with_true_times(events) if warn else events
+        if timed:
             batches.append(node_events(device, step_id, timed))
         lost += len(events) - len(timed)
     if lost and not batches:
         raise InputError("the times of all the RunMetadata's events are negative or out of range; record it again")
     if not batches:
         raise InputError("the RunMetadata has no step stats; run the step with trace_level=FULL_TRACE")
-    for warning in lost_warnings(lost):
-        warn(warning)
 
-    batches = _on_one_clock(batches, warn)
+    warnings = lost_warnings(lost)
+    batches = _on_one_clock(batches, warnings.append)
+    if warn:
+        for warning in warnings:
+            warn(warning)
+
     start_ns = min(batch.base_ns for batch in batches)
     record = Step(step_id, start_ns, max(map(_end_ns, batches)), profiled=True)
     return Recording(worker, ops=list(ops.values()), events=batches, steps=[record])

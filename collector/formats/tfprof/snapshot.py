@@ -36,7 +36,8 @@ def write_snapshot(profile: Profile, out: BinaryIO, *, budget_bytes: int | None 
     writer = ProfileProtoWriter(profile)
     by_step = defaultdict(list)
     for events in profile.events:
-        by_step[_OUTSIDE if events.batch.step is None else events.batch.step.number].append(events)
+        step = events.batch.step
+        by_step[_OUTSIDE if step is None else step.number].append(events)
     held = sorted(by_step) if budget_bytes is None else _newest_that_fit(profile, writer, by_step, budget_bytes)
     retained = [events for number in held for events in by_step[number]]
 
@@ -66,10 +67,10 @@ def read_snapshot(data: bytes, *, worker: str) -> list[Recording]:
     return [
         Recording(
             name,
-            [op for part in parts for op in part.ops],
-            [core for part in parts for core in part.cores],
-            [events for part in parts for events in part.events],
-            [step for part in parts for step in part.steps],
+            ops=[op for part in parts for op in part.ops],
+            cores=[core for part in parts for core in part.cores],
+            events=[events for part in parts for events in part.events],
+            steps=[step for part in parts for step in part.steps],
         )
         for name, parts in by_worker.items()
     ]
@@ -78,7 +79,8 @@ def read_snapshot(data: bytes, *, worker: str) -> list[Recording]:
 def _newest_that_fit(
     profile: Profile, writer: ProfileProtoWriter, by_step: Mapping[int, Sequence[WorkerEvents]], budget_bytes: int
 ) -> list[int]:
-    room = budget_bytes - _ENVELOPE_BYTES - sum(map(len, chain(writer.pieces([]), _batch_pieces(profile, writer, []))))
+    definitions = chain(writer.pieces([]), _batch_pieces(profile, writer, []))
+    room = budget_bytes - _ENVELOPE_BYTES - sum(map(len, definitions))
     room -= writer.placement_bound(profile.events)
     held = []
     for number in sorted(by_step, reverse=True):
@@ -96,9 +98,13 @@ def _batch_pieces(profile: Profile, writer: ProfileProtoWriter, retained: Sequen
         by_worker[events.worker].append(events)
     ops = [op for op_id, op in sorted(profile.ops.items()) if op_id in writer.ran or op.in_graph]
     steps = _step_records(profile, retained)
-    for position, name in enumerate(sorted(by_worker) or sorted(profile.workers)[:1] or [""]):
+    # The first worker carries the definitions of the ops, so there is one even where there are no events.
+    workers = sorted(by_worker) or [min(profile.workers, default="")]
+    for name in workers:
         recording = _recording(profile, name, by_worker[name], steps)
-        for batch in batches.cut(replace(recording, ops=() if position else ops), run=""):
+        if name == workers[0]:
+            recording = replace(recording, ops=ops)
+        for batch in batches.cut(recording, run=""):
             batch.ClearField("sequence")
             yield SnapshotBatches(batches=[batch]).SerializeToString()
 
@@ -117,7 +123,7 @@ def _recording(
         events.append(replace(one.batch, step=step))
     steps = [replace(records[key], id=step) for key, step in step_ids.items() if key in records]
     cores = [spec for _, spec in sorted(profile.workers[worker].specs.items())] if retained else []
-    return Recording(worker, (), cores, events, steps)
+    return Recording(worker, cores=cores, events=events, steps=steps)
 
 
 def _step_records(profile: Profile, retained: Sequence[WorkerEvents]) -> dict[tuple[int, int, int], Step]:

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from collector.formats.tfprof.run_metadata import graph_ops
+from collector.formats.tfprof.graph import graph_ops
 from collector.model.errors import InputError
 from collector.model.recording import Recording
 from collector.proto.v1 import ingest_pb2 as pb

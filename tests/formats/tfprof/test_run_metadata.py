@@ -1,7 +1,8 @@
 import pytest
 
 from collector.fold.builder import profile_of
-from collector.formats.tfprof.run_metadata import graph_ops, parse_graph, read_run_metadata
+from collector.formats.tfprof.graph import graph_ops, parse_graph
+from collector.formats.tfprof.run_metadata import read_run_metadata
 from collector.model.errors import InputError
 from collector.model.ops import Frame, Kind, Shape
 from collector.proto.v1.graph_pb2 import GraphDef
