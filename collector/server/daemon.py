@@ -24,7 +24,7 @@ from collector.server.background.retention import expire_runs
 from collector.server.background.sampling import keep_budgets
 from collector.server.background.snapshotter import Snapshotter
 from collector.server.background.tasks import Tasks
-from collector.server.background.watch import Watch
+from collector.server.background.watch.watch import Watch
 from collector.server.cluster import check_settings, join
 from collector.server.engine import Engine
 from collector.server.ingest import service as ingest_service
@@ -79,7 +79,7 @@ async def serve(settings: Settings) -> None:
             if member:
                 await member.advertise(port)
             watch = Watch(engine)
-            engine.registry.register(watch)
+            engine.registry.register(watch.gauges)
             for work in (
                 snapshotter.keep_taking(),
                 expire_runs(engine, snapshotter),

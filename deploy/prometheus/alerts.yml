@@ -42,6 +42,41 @@ groups:
       - record: run:opcollector_steps:rate10m
         expr: sum by (run) (rate(opcollector_step_duration_seconds_count[10m]))
 
+      # These two need no steps. They end by themselves a quarter of an hour after the run has.
+      - alert: RunIsHung
+        expr: max by (run) (opcollector_open_findings{kind="hang"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The run hangs; `opcollector diagnose {{ $labels.run }}` names the workers at fault."
+
+      - alert: RunLostAWorker
+        expr: max by (run) (opcollector_open_findings{kind="died"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "A worker has died and has not come back; see `opcollector diagnose {{ $labels.run }}`."
+
+      # Stragglers and regressions have alerts of their own, and a healthy run may have a bottleneck.
+      - alert: RunHasFinding
+        expr: >-
+          max by (run, kind) (opcollector_open_findings{kind=~"stage|imbalance|drift|stall|leak"}) > 0
+          and on (run) run:opcollector_steps:rate10m > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The run has a finding of the kind {{ $labels.kind }}; see `opcollector diagnose {{ $labels.run }}`."
+
+      # Of the last hour, since the ratio over a run's whole life hardly moves once the run is old.
+      - alert: RunHasLowGoodput
+        expr: >-
+          sum by (run) (delta(opcollector_wall_time_seconds{part="productive"}[1h]))
+          / (sum by (run) (delta(opcollector_wall_time_seconds[1h])) > 1800) < 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the last hour was productive; see `opcollector goodput {{ $labels.run }}`."
+
       - alert: RunHasStraggler
         expr: max by (run) (opcollector_stragglers) > 0 and run:opcollector_steps:rate10m > 0
         for: 5m

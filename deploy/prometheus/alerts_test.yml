@@ -86,6 +86,57 @@ tests:
           - exp_labels: {severity: warning, run: bad}
             exp_annotations: {summary: An op or the step has become slower; see `opcollector regressions bad`.}
 
+  - name: a hang and a death alert without any steps, and a death that a restart has mended does not
+    interval: 1m
+    input_series:
+      - {series: 'opcollector_open_findings{run="bad", kind="hang"}', values: 0 1 1 1}
+      - {series: 'opcollector_open_findings{run="bad", kind="died"}', values: 0 1 1 1}
+      - {series: 'opcollector_open_findings{run="restarted", kind="died"}', values: 0 1 0 0}
+      - {series: 'opcollector_open_findings{run="slow", kind="stall"}', values: 1 1 1 1}
+    alert_rule_test:
+      - alertname: RunIsHung
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, run: bad}
+            exp_annotations: {summary: The run hangs; `opcollector diagnose bad` names the workers at fault.}
+      - alertname: RunLostAWorker
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, run: bad}
+            exp_annotations: {summary: A worker has died and has not come back; see `opcollector diagnose bad`.}
+
+  - name: a leak alerts, and neither a bottleneck nor a run that has ended does
+    interval: 1m
+    input_series:
+      - {series: 'opcollector_step_duration_seconds_count{run="bad"}', values: 0+60x15}
+      - {series: 'opcollector_open_findings{run="bad", kind="leak"}', values: 1+0x15}
+      - {series: 'opcollector_open_findings{run="bad", kind="bottleneck"}', values: 1+0x15}
+      - {series: 'opcollector_open_findings{run="bad", kind="drift"}', values: 0+0x15}
+      - {series: 'opcollector_step_duration_seconds_count{run="ended"}', values: 500+0x15}
+      - {series: 'opcollector_open_findings{run="ended", kind="leak"}', values: 1+0x15}
+    alert_rule_test:
+      - alertname: RunHasFinding
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, run: bad, kind: leak}
+            exp_annotations: {summary: The run has a finding of the kind leak; see `opcollector diagnose bad`.}
+
+  - name: goodput alerts by the last hour, whatever came before
+    interval: 1m
+    input_series:
+      - {series: 'opcollector_wall_time_seconds{run="bad", part="productive"}', values: 900000+15x80}
+      - {series: 'opcollector_wall_time_seconds{run="bad", part="input"}', values: 0+45x80}
+      - {series: 'opcollector_wall_time_seconds{run="mended", part="productive"}', values: 0+60x80}
+      - {series: 'opcollector_wall_time_seconds{run="mended", part="down"}', values: 900000+0x80}
+      - {series: 'opcollector_wall_time_seconds{run="ended", part="productive"}', values: 10+0x80}
+      - {series: 'opcollector_wall_time_seconds{run="ended", part="down"}', values: 900+0x80}
+    alert_rule_test:
+      - alertname: RunHasLowGoodput
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: {severity: warning, run: bad}
+            exp_annotations: {summary: 25% of the last hour was productive; see `opcollector goodput bad`.}
+
   - name: a silent worker alerts though its run then hangs, and not for ever
     interval: 1m
     input_series:

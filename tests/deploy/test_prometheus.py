@@ -118,7 +118,7 @@ def test_alerts_read_series_that_exist(prometheus):
     selectors = {
         found for rule in RULES for found in re.findall(r"[\w:]*(?:opcollector_[\w:]+|up\{.*?\})", rule["expr"])
     }
-    assert len(selectors) >= len(RULES)
+    assert all(any(selector in rule["expr"] for selector in selectors) for rule in RULES)
     for selector in selectors:
         assert prometheus.results(selector)
 
@@ -140,6 +140,8 @@ def test_dashboard_query_gives_figures_with_the_labels_of_its_legend(prometheus,
     ("name", "expected"),
     [
         ("Workers A", [3]),
+        ("Goodput A", [1]),
+        ("Open findings A", [0] * 10),
         ("Step time A", [0.002]),
         ("Self time per profiled step, by op type A", [30e-9, 700e-9]),
         ("Share of op time, by kind A", [1]),

@@ -7,6 +7,7 @@ from collector.analysis.diagnosis.findings import Finding, FindingKind, NotJudge
 from collector.analysis.diagnosis.hangs.deaths import find_deaths
 from collector.analysis.diagnosis.hangs.stuck import find_hangs
 from collector.analysis.diagnosis.job import Job
+from collector.analysis.diagnosis.lasting import with_logged
 from collector.model.profile import Profile
 from collector.model.text import natural_order
 
@@ -27,7 +28,7 @@ def diagnose(job: Job) -> Verdict:
         not_judged += verdict.not_judged
 
     located = [_with_places(finding, job.profile) for finding in findings]
-    return Verdict(sorted(located, key=_order), not_judged)
+    return Verdict(sorted(with_logged(located, job.profile, job.now_ns), key=_order), not_judged)
 
 
 def _with_places(finding: Finding, profile: Profile) -> Finding:

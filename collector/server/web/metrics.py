@@ -60,9 +60,8 @@ class _Reading:
 
     def add_run(self, name: str, run: RunState) -> None:
         values, counters = self.values, run.counters
-        for op_type, count, self_ns in zip(
-            counters.types, counters.type_count.tolist(), counters.type_ns.tolist(), strict=False
-        ):
+        by_type = zip(counters.types, counters.type_count.tolist(), counters.type_ns.tolist(), strict=False)
+        for op_type, count, self_ns in by_type:
             if count or self_ns:
                 values["op_executions"][name, _label(op_type)] += count
                 values["op_self_seconds"][name, _label(op_type)] += self_ns / 1e9
@@ -71,16 +70,17 @@ class _Reading:
                 if self_ns:
                     values["worker_op_self_seconds"][name, worker, kind] += self_ns / 1e9
             if worker in run.workers:
-                values["worker_last_seen_timestamp_seconds"][name, worker] = (
-                    run.workers[worker].counts.last_seen_ns / 1e9
-                )
+                last_seen_ns = run.workers[worker].counts.last_seen_ns
+                values["worker_last_seen_timestamp_seconds"][name, worker] = last_seen_ns / 1e9
+
         values["workers"][name,] += len(run.workers)
         values["failed_steps"][name,] += sum(worker.counts.failed for worker in run.workers.values())
         values["dropped_steps"][name,] += sum(worker.counts.dropped for worker in run.workers.values())
         values["incomplete_steps"][name,] += counters.incomplete_steps
         for by_run, own in zip(self.histograms.values(), (counters.steps, counters.profiled_steps), strict=True):
-            by_run[name].counts = [sum(pair) for pair in zip(by_run[name].counts, own.counts, strict=True)]
-            by_run[name].sum_ns += own.sum_ns
+            total = by_run[name]
+            total.counts = [so_far + count for so_far, count in zip(total.counts, own.counts, strict=True)]
+            total.sum_ns += own.sum_ns
 
 
 _KINDS = [kind.label for kind in Kind]
@@ -102,9 +102,8 @@ class Metrics(Collector):
             for name, run in state.runs.items():
                 if not run.counters.resting:
                     reading.add_run(name, run)
-            values["series_budget_used_ratio"][()] = max(
-                values["series_budget_used_ratio"][()], state.bounds.series.used / max(state.bounds.series.limit, 1)
-            )
+            used_ratio = state.bounds.series.used / max(state.bounds.series.limit, 1)
+            values["series_budget_used_ratio"][()] = max(values["series_budget_used_ratio"][()], used_ratio)
             values["ingested_events"][()] += state.folded_events
             values["ingested_bytes"][()] += state.folded_bytes
             values["fold_lag_seconds"][()] = max(values["fold_lag_seconds"][()], follower.lag_ns / 1e9)
@@ -127,7 +126,8 @@ class Metrics(Collector):
         for name, description in _HISTOGRAMS.items():
             histograms = HistogramMetricFamily(f"opcollector_{name}", description, labels=_RUN)
             for run, own in reading.histograms[name].items():
-                histograms.add_metric([run], list(zip(bounds, accumulate(own.counts), strict=True)), own.sum_ns / 1e9)
+                buckets = list(zip(bounds, accumulate(own.counts), strict=True))
+                histograms.add_metric([run], buckets, own.sum_ns / 1e9)
             yield histograms
 
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from collector import Client, QueryClient
+from collector.analysis.diagnosis.findings import Cause, Finding, FindingKind
 from collector.fold.counters import SERIES_PER_RUN, SERIES_PER_WORKER
 from collector.fold.run_state import RunState
 from collector.fold.worker_state import WorkerState
 from collector.model.profile import StepCounts
 from collector.model.run_settings import RunSettings
-from collector.proto.v1.diagnosis_pb2 import Regression
-from collector.server.background.watch import worth_its_cost
+from collector.server.background.watch.captures import is_worth_capturing
 from tests.analysis.diagnosis.runs import GAP, NORM, cut_off, recordings, slow
 from tests.daemons import wait_until
 from tests.recordings import send
@@ -84,4 +84,5 @@ def test_a_small_rise_is_captured_only_once_the_budget_has_covered_as_much(after
         workers={"w": WorkerState(StepCounts(finished=steps, profiled=3, last_step=steps - 1))},
         settings=RunSettings(rates=((280, 0.01),), captures=captures),
     )
-    assert worth_its_cost(state, Regression(since_step=250, before_ns=100, after_ns=after_ns)) is expected
+    slower = Finding(FindingKind.REGRESSION, Cause.UNKNOWN, "", "", share=1 - 100 / after_ns, since_step=600)
+    assert is_worth_capturing(state, slower) is expected

@@ -1,0 +1,141 @@
+"""The watch's task."""
+
+import asyncio
+import time
+
+import structlog
+
+from collector.analysis.diagnosis.findings import Finding, FindingKind
+from collector.analysis.diagnosis.lasting import LogUpdate, updated_log
+from collector.fold.run_state import RunState
+from collector.model.errors import NotFoundError
+from collector.model.profile import LIVE_NS
+from collector.proto.v1.findings_pb2 import DiagnoseRequest
+from collector.proto.v1.journal_pb2 import FindingLog, Record
+from collector.server.background.sampling import capture
+from collector.server.background.watch.captures import CAPTURE_GAP_SECONDS, CAPTURED_STEPS, is_worth_capturing
+from collector.server.background.watch.gauges import Gauges
+from collector.server.background.watch.look import LOOK, Look
+from collector.server.background.watch.schedule import OVER_AFTER_NS, Schedule
+from collector.server.engine import Engine
+from collector.server.errors import EXPECTED
+
+log = structlog.get_logger()
+
+_TICK_SECONDS = 0.5
+_REWRITE_AFTER_NS = 30 * 10**9  # where only the figures of the findings have changed
+_LOGGED_NAMES = 16
+
+
+class Watch:
+    def __init__(self, engine: Engine) -> None:
+        self.gauges = Gauges(engine)
+        self._engine = engine
+        self._schedule = Schedule()
+        self._captured_at: dict[str, float] = {}
+
+    async def run(self) -> None:
+        while True:
+            self.gauges.forget_deleted_runs()
+            self._captured_at = {run: at for run, at in self._captured_at.items() if run in self._engine.runs}
+            for run, lane in self._schedule.due(self._engine.runs, time.time_ns()):
+                began_ns = time.time_ns()
+                state = self._engine.runs.get(run)
+                if state is not None and self._schedule.has_budget(lane, began_ns):
+                    changed_ns = state.changed_ns
+                    is_settled = await self._try_to_look(run)
+                    span_ns = (began_ns, time.time_ns())
+                    self._schedule.note_look(run, lane, changed_ns, span_ns, again=not is_settled)
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def _try_to_look(self, run: str) -> bool:
+        """Returns whether only new data could change what it has found."""
+        try:
+            return await self._look(run)
+        except NotFoundError:
+            return True  # deleted meanwhile
+        except EXPECTED as error:
+            log.warning("cannot diagnose", run=run, cause=str(error))
+            return False
+        except Exception:  # an answer that nobody asked for must not take ingest down with it
+            log.exception("cannot diagnose", run=run)
+            return True
+
+    async def _look(self, run: str) -> bool:
+        look = await self._engine.ask(LOOK, DiagnoseRequest(run=run))
+        is_settled = False
+        try:
+            if not look.partial and not self._engine.unready_reason:
+                is_settled = await self._keep_findings(run, look)
+                await self._capture(run, look)
+        finally:
+            self.gauges.show(run, look, self._engine.run(run))
+        return is_settled
+
+    async def _keep_findings(self, run: str, look: Look) -> bool:
+        """Returns whether the log is written, and none of its findings is about to end."""
+        state = self._engine.run(run)
+        now_ns = time.time_ns()
+        old = state.finding_log.message()
+        update = updated_log(old, look.findings, now_ns, run_is_over=self._is_over(state, now_ns))
+        update.log.run = old.run = run
+        if look.goodput.wall_ns:
+            update.log.goodput = round(look.goodput.share("productive"), 3)
+
+        if update.log != old:
+            is_recent = now_ns - state.finding_log.written_ns < _REWRITE_AFTER_NS
+            if is_recent and _is_stepping(state, now_ns) and _outline(update.log) == _outline(old):
+                return False
+            await self._engine.append(Record(findings=update.log))  # first, so that a restart repeats no line
+            _announce(run, update)
+        return not any(one.finding.HasField("until_step") and not one.ended_ns for one in update.log.findings)
+
+    def _is_over(self, state: RunState, now_ns: int) -> bool:
+        has_a_client = any(worker.counts.connected_ns > self._engine.started_ns for worker in state.workers.values())
+        return now_ns - state.changed_ns > OVER_AFTER_NS and not has_a_client
+
+    async def _capture(self, run: str, look: Look) -> None:
+        state = self._engine.run(run)
+        has_ended = all(worker.counts.closed or worker.counts.vanished_ns for worker in state.workers.values())
+        if has_ended or time.time_ns() - state.changed_ns >= LIVE_NS:
+            return
+        if run in self._captured_at and time.monotonic() - self._captured_at[run] < CAPTURE_GAP_SECONDS:
+            return
+        if finding := next((one for one in look.to_capture if is_worth_capturing(state, one)), None):
+            steps = await capture(self._engine, run, CAPTURED_STEPS)
+            self._captured_at[run] = time.monotonic()
+            log.info("capturing", run=run, cause=finding.sentence, first=steps.first, last=steps.last)
+
+
+def _is_stepping(state: RunState, now_ns: int) -> bool:
+    counts = [worker.counts for worker in state.workers.values()]
+    return any(own.connected_ns and now_ns - own.last_step_ns < _REWRITE_AFTER_NS // 6 for own in counts)
+
+
+def _outline(findings: FindingLog) -> list[object]:
+    """A log without its figures."""
+    return [
+        (one.opened_ns, one.ended_ns, one.finding.HasField("until_step"), one.finding.cause, *one.finding.workers)
+        for one in findings.findings
+    ]
+
+
+def _announce(run: str, update: LogUpdate) -> None:
+    for finding in update.opened:
+        write = log.info if finding.kind is FindingKind.BOTTLENECK else log.warning
+        write("finding opened", run=run, **_fields(finding), advice=finding.advice)
+    for finding in update.ended:
+        log.info("finding ended", run=run, **_fields(finding), until_step=finding.until_step)
+
+
+def _fields(finding: Finding) -> dict[str, object]:
+    return {
+        "kind": finding.kind.value,
+        "cause": finding.cause.value,
+        "workers": finding.workers[:_LOGGED_NAMES],
+        "hosts": finding.hosts[:_LOGGED_NAMES],
+        "since_step": finding.since_step,
+        "share": round(finding.share, 4),
+        "line": finding.line,
+        "sentence": finding.sentence,
+    }
