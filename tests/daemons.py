@@ -32,6 +32,11 @@ def environment(extra=None):
     return {name: value for name, value in os.environ.items() if not name.startswith("OPCOLLECTOR_")} | (extra or {})
 
 
+def importing_first(folder):
+    """Variables with which a Python runs the `sitecustomize.py` in that folder at its start."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
 def run_cli(*args, env=None, check=True, cwd=None):
     command = [*COMMAND, *map(str, args)]
     done = subprocess.run(command, capture_output=True, text=True, env=environment(env), cwd=cwd, timeout=300)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
+from collector.fold.clock_changes import TimeShift, move_times
 from collector.fold.counters import SeriesBudget
 from collector.fold.recent import Origin, Recent
 from collector.fold.run_state import Bounds, RunState
@@ -13,7 +14,7 @@ from collector.model.ops import Op, shared_stack
 from collector.model.recording import Recording
 from collector.proto.v1.batch_pb2 import Batch, Sequence
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
-from collector.proto.v1.journal_pb2 import Deletion, Presence, Record
+from collector.proto.v1.journal_pb2 import ClockChange, Deletion, Presence, Record
 from collector.wire import calls
 from collector.wire.batches import decode, decode_op
 from collector.wire.limits import Limits
@@ -31,14 +32,17 @@ class State:
     bounds: Bounds = field(default_factory=lambda: Bounds(Limits().max_ops_per_run, SeriesBudget(Limits().max_series)))
     folded_bytes: int = 0
     folded_events: int = 0
+    latest_ns: int = 0  # the latest time of arrival of any record; 0 in a checkpoint of format 1
 
 
 @dataclass(slots=True)
 class Changes:
-    """For the history and event tiers: first forget the `deleted` runs, then add what is `recent`."""
+    """For the history and event tiers: forget the `deleted` runs, add what is `recent`, and then move the times."""
 
     deleted: set[str] = field(default_factory=set)
     recent: defaultdict[str, Recent] = field(default_factory=lambda: defaultdict(Recent))
+    time_shifts: list[TimeShift] = field(default_factory=list)
+    latest_ns: int = 0  # as in `State`
 
 
 @dataclass(slots=True)
@@ -62,6 +66,19 @@ class Fold:
         """Cheap, but the newest single ops may be missing from the totals; `settled` has them."""
         return self._state.runs
 
+    @property
+    def bounds(self) -> Bounds:
+        return self._state.bounds
+
+    @property
+    def latest_ns(self) -> int:
+        return self._state.latest_ns
+
+    @property
+    def has_moved_times(self) -> bool:
+        """Whether the clock has jumped since the changes were last taken."""
+        return bool(self._changes.time_shifts)
+
     def settled(self) -> State:
         for run, worker in list(self._waiting):
             self._settle(run, worker)
@@ -70,6 +87,7 @@ class Fold:
     def take_changes(self) -> Changes:
         self.settled()
         changes, self._changes = self._changes, Changes()
+        changes.latest_ns = self.latest_ns
         return changes
 
     def has_seen(self, run: str, worker: str, sequence: Sequence) -> bool:
@@ -79,6 +97,7 @@ class Fold:
     def apply(self, record: Record, size: int = 0) -> None:
         """Folds a record that has passed validation, unless it repeats an earlier one."""
         self._state.folded_bytes += size
+        self._state.latest_ns = max(self._state.latest_ns, record.arrival_ns)
         match record.WhichOneof("body"):
             case "batch" if self._is_new(record.batch, record.arrival_ns):
                 self._batch(record.batch, record.arrival_ns)
@@ -104,6 +123,8 @@ class Fold:
                 self.runs[record.findings.run].finding_log = log
             case "deletion":
                 self._delete(record.deletion)
+            case "clock":
+                self._move_times(record.clock, record.arrival_ns)
             case "limits":
                 bounds = self.settled().bounds
                 bounds.max_ops, bounds.series.limit = record.limits.max_ops_per_run, record.limits.max_series
@@ -190,6 +211,13 @@ class Fold:
             arrival_ns = self.runs[run].workers[worker].counts.last_seen_ns
             for (stream, step, device), events in waiting.events.items():
                 self._add(run, Recording(worker, events=[node_events(device, step, events)]), stream, arrival_ns)
+
+    def _move_times(self, change: ClockChange, arrival_ns: int) -> None:
+        shift = TimeShift(change.first_ns, change.last_ns, change.by_ns)
+        state = self.settled()
+        move_times(state.runs.values(), shift)
+        state.latest_ns = max(shift.moved(state.latest_ns), arrival_ns)
+        self._changes.time_shifts.append(shift)
 
     def _delete(self, deletion: Deletion) -> None:
         run = self.settled().runs.get(deletion.run)

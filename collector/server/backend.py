@@ -19,6 +19,7 @@ from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.batch_pb2 import Sequence as Numbered
 from collector.proto.v1.journal_pb2 import FoldLimits, Record
 from collector.proto.v1.query_pb2 import ListRunsResponse, Selector
+from collector.server import clock
 from collector.server.background.tasks import Tasks
 from collector.server.errors import UnavailableError
 from collector.server.ingest.follower import Follower
@@ -32,6 +33,8 @@ from collector.store.packing import Packed
 from collector.store.snapshots import SnapshotFiles
 
 log = structlog.get_logger()
+
+_SMALL_JOURNAL_BYTES = 2**20
 
 
 class Backend(Protocol):
@@ -121,25 +124,35 @@ class LocalBackend:
                 await asyncio.wrap_future(self._follower.archive_changes())
 
     async def load(self, run: str, selector: Selector, tiers: Tier) -> Profile:
-        return await self._follower.load(run, selector, tiers)
+        profile = await self._follower.load(run, selector, tiers)
+        if self._follower.archive.has_gap and Tier.STEPS in tiers:
+            finished = sum(worker.counts.finished for worker in profile.workers.values())
+            if profile.steps["finished"].sum() < finished:
+                return profile.noting("history and events lack some steps, since a part of history.db was lost")
+        return profile
 
     async def list_runs(self) -> ListRunsResponse:
         runs = self._follower.fold.settled().runs
         profiles = {name: runs[name].profile() for name in sorted(runs)}
-        now_ns = time.time_ns()
+        now_ns = clock.now_ns()
         summaries = await asyncio.to_thread(lambda: [summarize(name, one, now_ns) for name, one in profiles.items()])
         return ListRunsResponse(runs=summaries)
 
-    async def record_limits(self) -> None:
+    async def _record_limits(self) -> None:
         """Changed limits go through the journal, so that a replay folds each record under the limits of its time."""
-        bounds = self._follower.fold.settled().bounds
+        bounds = self._follower.fold.bounds
         wanted = FoldLimits(max_ops_per_run=self._settings.max_ops_per_run, max_series=self._settings.max_series)
         if bounds.max_ops != wanted.max_ops_per_run or bounds.series.limit != wanted.max_series:
-            await self.append([Record(arrival_ns=time.time_ns(), limits=wanted)])
+            record = Record(arrival_ns=clock.now_ns(), limits=wanted)
+            await self._write([record.SerializeToString()])
+
+    async def _write(self, records: Sequence[bytes]) -> None:
+        await self._follower.passed(await self._follower.journal.append(records))
 
     async def maintain(self) -> None:
         """Writes checkpoints, watches the free space, and after a failed write finds out when writing works again."""
-        follower, interval = self._follower, self._settings.checkpoint_interval
+        follower = self._follower
+        interval = self._settings.checkpoint_interval
         due = time.monotonic() + interval
         while True:
             await self.check_storage(checkpoint=follower.checkpoint_due.is_set() or time.monotonic() >= due)
@@ -158,14 +171,19 @@ class LocalBackend:
             self._report(f"its disk has {free} bytes free, less than min_free_bytes ({wanted})")
             return
         try:
-            if self.unready_reason:
-                await self._follower.passed(await self._follower.journal.append([]))
+            await self._record_limits()
+            if self.unready_reason or (checkpoint and await self._journal_could_shrink()):
+                await self._write([])
             if self.unready_reason or checkpoint:
                 await self._follower.checkpoint()
         except StorageError as error:
             self._report(str(error))
         else:
             self._report("")
+
+    async def _journal_could_shrink(self) -> bool:
+        """The journal reaches back to the older checkpoint, so after a burst it takes one more to let go of it."""
+        return self._follower.is_checkpointed and await self._follower.journal.size_bytes() > _SMALL_JOURNAL_BYTES
 
     def _report(self, unready_reason: str) -> None:
         if unready_reason and not self.unready_reason:
@@ -189,6 +207,10 @@ async def open_local(
         if journal_was_emptied and not checkpoints.damaged and archive.position > start.position:
             start.position = archive.position  # or new entries would pass for ones that the archive has already
             await checkpoints.save(start.position, Packed(start))
+        if archive.position < start.position:
+            archive.has_gap = True
+            if start.state.runs:
+                log.warning("the history ends before the checkpoint, and may lack steps", file=str(directory.history))
         try:
             journal = await stack.enter_async_context(open_journal(directory.journal, start.position))
             checkpoints.set_damaged_aside(await journal.end())
@@ -198,7 +220,6 @@ async def open_local(
         backend = LocalBackend(follower, settings)
         following = await stack.enter_async_context(tasks.running(follower.follow()))
         await tasks.unless_failed(follower.passed(await journal.end()))
-        await backend.record_limits()
         await backend.check_storage(checkpoint=False)
         async with tasks.running(backend.maintain()):
             yield backend

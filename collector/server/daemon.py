@@ -24,6 +24,7 @@ from collector.server.background.retention import expire_runs
 from collector.server.background.sampling import keep_budgets
 from collector.server.background.snapshotter import Snapshotter
 from collector.server.background.tasks import Tasks
+from collector.server.background.timekeeping import keep_time
 from collector.server.background.watch.watch import Watch
 from collector.server.cluster import check_settings, join
 from collector.server.engine import Engine
@@ -84,6 +85,7 @@ async def serve(settings: Settings) -> None:
                 snapshotter.keep_taking(),
                 expire_runs(engine, snapshotter),
                 keep_budgets(engine),
+                keep_time(engine.backend),
                 watch.run(),
                 return_freed_memory(),
             ):

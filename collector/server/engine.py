@@ -1,7 +1,6 @@
 """What every service works with: writing records, and asking questions without holding up ingest."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -19,6 +18,7 @@ from collector.proto.v1.journal_pb2 import Record
 from collector.proto.v1.query_pb2 import ListRunsResponse, Selector
 from collector.queries.query import Query, Request, Response, Selection
 from collector.queries.runner import run_query
+from collector.server import clock
 from collector.server.backend import Backend
 from collector.server.errors import BusyError
 from collector.server.settings import Settings
@@ -36,7 +36,7 @@ class Engine:
         self.settings = settings
         self.registry = CollectorRegistry()
         self.stopping = False
-        self.started_ns = time.time_ns()
+        self.started_ns = clock.now_ns()
         self.grpc_port = 0  # known once it is bound
         self._running = asyncio.Semaphore(settings.max_queries)
         self._running_by_run: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
@@ -65,7 +65,7 @@ class Engine:
 
     async def append(self, *records: Record) -> None:
         """Stamps valid records with the time, and returns once they are durable and queries see them."""
-        arrival_ns = time.time_ns()
+        arrival_ns = clock.now_ns()
         for record in records:
             record.arrival_ns = arrival_ns
             record.DiscardUnknownFields()  # nothing has validated them, and they can nest too deep to parse again

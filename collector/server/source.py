@@ -1,7 +1,6 @@
 """A daemon's store, or its cluster, as the runner's source of profiles. The runner is on a thread."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ from collector.model.run_settings import RunSettings
 from collector.model.tiers import Tier
 from collector.proto.v1.query_pb2 import Selector
 from collector.queries.runner import Source
+from collector.server import clock
 from collector.server.backend import Backend
 from collector.server.settings import Settings
 from collector.wire.validation import check_run_name
@@ -34,7 +34,7 @@ class BackendSource(Source):
         return self._on_loop(lambda: self._backend.load(run, selector, tiers))
 
     def now_ns(self) -> int:
-        return time.time_ns()
+        return clock.now_ns()
 
     def settings(self, run: str) -> RunSettings:
         async def read() -> RunSettings:

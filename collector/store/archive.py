@@ -2,12 +2,13 @@
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 
+from collector.fold.clock_changes import TimeShift
 from collector.fold.fold import Changes
 from collector.model.events import EventBatch
 from collector.model.history.op_windows import OpWindow
@@ -22,13 +23,19 @@ from collector.store.packing import pack, unpack
 
 _MAX_CHUNKS = 200  # of one run's steps, or of its stack samples
 
+# A write-ahead log would hold commits that SQLite drops without a word if it is damaged, and would write each value
+# twice. A rollback journal is empty between writes, and needs no room on the disk to be opened.
+_SETTINGS = """
+PRAGMA journal_mode = TRUNCATE;
+PRAGMA synchronous = FULL;
+PRAGMA secure_delete = OFF;
+"""
+
 _SCHEMA = """
 PRAGMA page_size = 16384;
 PRAGMA auto_vacuum = INCREMENTAL;
-PRAGMA journal_mode = WAL;
-PRAGMA synchronous = FULL;
-PRAGMA secure_delete = OFF;
 CREATE TABLE IF NOT EXISTS progress (id INTEGER PRIMARY KEY, position INTEGER);
+CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value INTEGER);
 CREATE TABLE IF NOT EXISTS steps (run TEXT, size INTEGER, data BLOB);
 CREATE INDEX IF NOT EXISTS steps_by_run ON steps (run, size);
 CREATE TABLE IF NOT EXISTS samples (run TEXT, size INTEGER, data BLOB);
@@ -44,13 +51,22 @@ class Archive:
     """Blocking, and for one thread at a time. Each write names its journal position, so that a replay repeats none."""
 
     def __init__(self, path: Path, budgets: Budgets) -> None:
-        self._path, self._budgets = path, budgets
+        self._path = path
+        self._budgets = budgets
         self._shares: dict[str, int] = {}  # a worker's bytes for events, by run, as of the last write
+        rollback = path.with_name(path.name + "-journal")
+        was_interrupted = rollback.exists() and rollback.stat().st_size > 0
         with self._errors():
             self._db = sqlite3.connect(path, check_same_thread=False)
-            self._db.executescript(_SCHEMA)
+            self._db.executescript(_SETTINGS)
+            # SQLite undoes the interrupted write only as far as the rollback journal is whole.
+            if was_interrupted and self._db.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
+                raise DamagedError("an interrupted write could not be undone")
             self._migrate()
             self.position: int = self._db.execute("SELECT coalesce(max(position), 0) FROM progress").fetchone()[0]
+            facts: dict[str, int] = dict(self._db.execute("SELECT name, value FROM facts"))
+        self.latest_ns = facts.get("latest_ns", 0)  # the fold's, at that position
+        self.has_gap = bool(facts.get("has_gap"))  # it was once found to end before the checkpoint
 
     def close(self) -> None:
         self._db.close()
@@ -71,11 +87,17 @@ class Archive:
                 self._add_samples(run, recent.samples())
                 self._add_windows(run, recent.windows.values())
                 self._add_events(run, recent.events, shares[run])
+            for shift in changes.time_shifts:
+                self._move_times(shift)
             self._db.execute("INSERT OR REPLACE INTO progress VALUES (0, ?)", (position,))
-        self.position, self._shares = position, shares
+            facts = {"latest_ns": changes.latest_ns, "has_gap": self.has_gap}
+            self._db.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", facts.items())
+        self.position = position
+        self.latest_ns = changes.latest_ns
+        self._shares = shares or self._shares
         if changes.deleted:
             with suppress(sqlite3.OperationalError):  # the space is reused in any case
-                self._db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")
+                self._db.executescript("PRAGMA incremental_vacuum")
 
     def steps(self, run: str) -> StepRows:
         with self._errors():
@@ -104,12 +126,36 @@ class Archive:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version == FORMAT_VERSION:
             return
+        self._db.executescript(_SCHEMA)
         with self._db:
             self._db.execute("BEGIN")
-            for (rowid,) in self._db.execute("SELECT rowid FROM steps").fetchall():
-                (data,) = self._db.execute("SELECT data FROM steps WHERE rowid = ?", (rowid,)).fetchone()
-                self._db.execute("UPDATE steps SET data = ? WHERE rowid = ?", (pack(format_1.read_steps(data)), rowid))
+            self._rewrite("steps", lambda data: pack(format_1.read_steps(data)))
             self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+    def _move_times(self, shift: TimeShift) -> None:
+        def move_steps(data: bytes) -> bytes:
+            rows = unpack(data, StepRows)
+            return pack(rows.with_columns(arrival_ns=shift.all_moved(rows["arrival_ns"])))
+
+        def move_samples(data: bytes) -> bytes:
+            rows = unpack(data, SampleRows)
+            return pack(replace(rows, arrival_ns=shift.all_moved(rows.arrival_ns)))
+
+        def move_window(data: bytes) -> bytes:
+            window = unpack(data, OpWindow)
+            return pack(replace(window, arrival_ns=shift.moved(window.arrival_ns)))
+
+        self._rewrite("steps", move_steps)
+        self._rewrite("samples", move_samples)
+        self._rewrite("windows", move_window)
+        self._db.create_function("moved", 1, shift.moved)
+        self._db.execute("UPDATE windows SET arrival_ns = moved(arrival_ns)")
+
+    def _rewrite(self, table: str, convert: Callable[[bytes], bytes]) -> None:
+        for (rowid,) in self._db.execute(f"SELECT rowid FROM {table}").fetchall():
+            (data,) = self._db.execute(f"SELECT data FROM {table} WHERE rowid = ?", (rowid,)).fetchone()
+            if (converted := convert(data)) != data:
+                self._db.execute(f"UPDATE {table} SET data = ? WHERE rowid = ?", (converted, rowid))
 
     def _add_steps(self, run: str, rows: StepRows) -> None:
         if self._would_overflow("steps", run, len(rows)):

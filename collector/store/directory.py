@@ -67,6 +67,7 @@ def open_directory(root: Path) -> Iterator[DataDirectory]:
             _write_format(directory)  # before anything is migrated, so that an older version never opens half of that
         for folder in folders[1:]:
             folder.mkdir(exist_ok=True)
+        for folder in folders:
             for leftover in folder.rglob(f".*{UNFINISHED}"):
                 leftover.unlink()
         yield directory

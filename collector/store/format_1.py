@@ -1,9 +1,17 @@
-"""Reads what format 1 stored. Its journal records are those of today, so only checkpoints and step history need this.
+"""Reads what format 1 stored. Its journal was an SQLite file, and its checkpoints and step history lack fields.
 
 Each stored thing says which format it is in, and is converted when it is opened. No step depends on another, so a
 daemon that is killed halfway just does the rest at its next start.
 """
 
+import sqlite3
+import zlib
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+
+import msgspec
 import numpy as np
 
 from collector.fold.counters import OVERFLOW
@@ -16,7 +24,10 @@ from collector.model.ops import Kind
 from collector.model.profile import StepCounts
 from collector.model.ranges import Ranges
 from collector.model.vitals import Summary
+from collector.store.errors import StorageError
+from collector.store.files import atomic_file
 from collector.store.packing import stored_arrays
+from collector.store.segments import Entry, damaged, entry_parts, marked_position, segment_path
 
 _NUMBERS = (
     *("index", "step", "last_step", "arrival_ns", "start_ns", "finish_ns", "finished", "failed", "profiled"),
@@ -33,6 +44,41 @@ _STEP_ROW = np.dtype(
     ]
 )
 _OTHER = "other"
+
+
+def upgrade_journal(folder: Path, after: int) -> None:
+    """Copies what follows a position into a segment. Raises DamagedError, having changed nothing."""
+    database = folder / "journal.db"
+    if database.exists():
+        try:
+            with atomic_file(segment_path(folder, after + 1)) as segment:
+                segment.writelines(chain.from_iterable(map(entry_parts, _journal_entries(database, after))))
+            database.unlink()
+        except OSError as error:
+            raise StorageError(f"cannot convert {database}: {error.strerror}") from None
+    for companion in folder.glob("journal.db-*"):
+        companion.unlink()
+
+
+def _journal_entries(database: Path, after: int) -> Iterator[Entry]:
+    end = after
+    for position, checksum, data in _journal_rows(database, after):
+        if position != end + 1 or not isinstance(data, bytes) or checksum != zlib.crc32(data, position % 2**32):
+            raise damaged(database.parent, f"entry {end + 1} is missing or fails its checksum")
+        yield Entry(position, msgspec.msgpack.decode(data))
+        end = position
+    if marked_position(database.parent) > end:  # SQLite takes a damaged write-ahead log for a short one
+        raise damaged(database.parent, f"entry {end + 1} is missing")
+
+
+def _journal_rows(database: Path, after: int) -> Iterator[tuple[int, int, object]]:
+    try:
+        # Read-only, since a writer would fold a damaged write-ahead log into the database and remove the evidence.
+        with closing(sqlite3.connect(f"{database.resolve().as_uri()}?mode=ro", uri=True)) as db:
+            if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'entries'").fetchone():
+                yield from db.execute("SELECT * FROM entries WHERE position > ? ORDER BY position", (after,))
+    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+        raise damaged(database.parent, str(error)) from None
 
 
 def read_steps(data: bytes) -> StepRows:

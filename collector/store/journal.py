@@ -1,34 +1,23 @@
 """The journal: the durable, ordered log of all that was accepted."""
 
 import asyncio
-import os
-import sqlite3
-import struct
-import zlib
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-import msgspec
-
+from collector.store import format_1
 from collector.store.errors import DamagedError, StorageError
-from collector.store.files import sync_folder
+from collector.store.segments import Entry, SegmentWriter, damaged, stored_entries, verified_end
 
-# SQLite takes a damaged write-ahead log for a short one. So a file beside it, the mark, holds the last position
-# committed, with its complement as a check.
-_MARK = struct.Struct("<QQ")
-_ALL_BITS = 2**64 - 1
+__all__ = ["Entry", "FileJournal", "Journal", "answer_callers", "open_journal"]
+
+_MOST_UNREAD = 8  # entries that stay in memory for the reader
 _GROUP_BYTES = 8 * 2**20
 _SMALL_GROUP_BYTES = 64 * 2**10
 _LINGER_SECONDS = 0.003
-
-
-class Entry(NamedTuple):
-    position: int
-    records: Sequence[bytes]
 
 
 class _Group(NamedTuple):
@@ -71,30 +60,22 @@ def answer_callers(callers: Sequence[asyncio.Future[int]], outcome: int | Except
             durable.set_result(outcome)
 
 
-class SqliteJournal:
-    """One row for each group commit: whatever arrives while the disk is busy shares the next sync."""
+class FileJournal:
+    """One entry for each group commit: whatever arrives while the disk is busy shares the next sync.
 
-    def __init__(self, folder: Path, thread: ThreadPoolExecutor, start: int) -> None:
-        self._path = folder / "journal.db"
+    A reader that keeps up gets the very objects that were appended, and never touches the disk.
+    """
+
+    def __init__(self, folder: Path, thread: ThreadPoolExecutor, end: int) -> None:
+        self._folder = folder
         self._thread = thread
-        self._end = _verify(folder, start)
-        self._db = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
-        self._db.executescript(
-            """
-            PRAGMA page_size = 16384;
-            PRAGMA journal_mode = WAL;
-            PRAGMA synchronous = FULL;
-            PRAGMA secure_delete = OFF;
-            PRAGMA wal_autocheckpoint = 2048;
-            CREATE TABLE IF NOT EXISTS entries (position INTEGER PRIMARY KEY, checksum INTEGER, records BLOB);
-            """
-        )
-        self._mark = os.open(folder / "mark", os.O_WRONLY | os.O_CREAT, 0o644)
-        sync_folder(folder)
+        self._end = end
+        self._cut_through = 0
+        self._writer = SegmentWriter(folder, end)
         self._waiting: deque[tuple[Sequence[bytes], asyncio.Future[int]]] = deque()
         self._has_waiting = asyncio.Event()
         self._has_grown = asyncio.Event()
-        self._newest = Entry(0, ())
+        self._unread: dict[int, Entry] = {}
 
     async def append(self, records: Sequence[bytes]) -> int:
         durable: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -107,20 +88,34 @@ class SqliteJournal:
             while after >= self._end:
                 self._has_grown.clear()
                 await self._has_grown.wait()
-            entry = self._newest  # a reader that keeps up never touches the disk
-            if entry.position != after + 1:
-                entry = await asyncio.wrap_future(self._thread.submit(self._select, after + 1))
-            yield entry
-            after = entry.position
+            if after + 1 in self._unread:
+                after += 1
+                yield self._unread.pop(after)
+                continue
+
+            stored = stored_entries(self._folder, after)
+            last = self._end  # a later entry may be half written
+            while after < last and after + 1 not in self._unread:
+                entry = await asyncio.to_thread(next, stored, None)
+                if entry is None or after < self._cut_through:
+                    raise damaged(self._folder, f"entry {after + 1} is missing or fails its checksum")
+                after = entry.position
+                yield entry
 
     async def end(self) -> int:
         return self._end
 
     async def cut(self, through: int) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._write, "DELETE FROM entries WHERE position <= ?", through))
+        self._cut_through = max(self._cut_through, through)
+        self._unread = {position: entry for position, entry in self._unread.items() if position > through}
+        await asyncio.wrap_future(self._thread.submit(self._writer.cut, through))
 
     async def size_bytes(self) -> int:
-        return sum(file.stat().st_size for file in self._path.parent.iterdir())
+        size_bytes = 0
+        for path in self._folder.iterdir():
+            with suppress(FileNotFoundError):  # cut meanwhile
+                size_bytes += path.stat().st_size
+        return size_bytes
 
     async def commit_groups(self) -> None:
         """Commits what callers append, until it is cancelled."""
@@ -132,21 +127,21 @@ class SqliteJournal:
             group = self._next_group()
             position = self._end + 1
             try:
-                data = msgspec.msgpack.encode(group.records)
-                await loop.run_in_executor(self._thread, self._insert, position, data)
+                await loop.run_in_executor(self._thread, self._writer.write, Entry(position, group.records))
             except Exception as error:  # of any kind, or every later caller would wait for ever
                 answer_callers(group.callers, error)
                 continue
             several_callers = len(group.callers) + len(self._waiting) > 1
             many_small_calls = several_callers and group.size_bytes < _SMALL_GROUP_BYTES
             self._end = position
-            self._newest = Entry(position, group.records)
+            self._unread[position] = Entry(position, group.records)
+            self._unread.pop(position - _MOST_UNREAD, None)
             self._has_grown.set()
             answer_callers(group.callers, position)
+            del group  # or its records would stay in memory for as long as nothing else arrives
 
     def close(self) -> None:
-        self._db.close()
-        os.close(self._mark)
+        self._writer.close()
 
     def _next_group(self) -> _Group:
         records: list[bytes] = []
@@ -161,34 +156,17 @@ class SqliteJournal:
             self._has_waiting.clear()
         return _Group(records, callers, size_bytes)
 
-    def _insert(self, position: int, data: bytes) -> None:
-        # A commit that reported failure may have reached the disk all the same, so its row is replaced.
-        self._write("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", position, _checksum(position, data), data)
-        with suppress(OSError):
-            os.pwrite(self._mark, _MARK.pack(position, position ^ _ALL_BITS), 0)
-
-    def _write(self, statement: str, *values: object) -> None:
-        try:
-            self._db.execute(statement, values)
-        except sqlite3.Error as error:
-            raise StorageError(f"cannot write {self._path}: {error}") from None
-
-    def _select(self, position: int) -> Entry:
-        row = self._db.execute("SELECT checksum, records FROM entries WHERE position = ?", (position,)).fetchone()
-        checksum, data = row or (None, b"")
-        if checksum != _checksum(position, data):
-            raise _damaged(self._path.parent, f"entry {position} is missing or fails its checksum")
-        return Entry(position, msgspec.msgpack.decode(data))
-
 
 @asynccontextmanager
-async def open_journal(folder: Path, after: int) -> AsyncIterator[SqliteJournal]:
+async def open_journal(folder: Path, after: int) -> AsyncIterator[FileJournal]:
     """Raises DamagedError, having changed nothing, unless all that follows `after` is whole."""
+    if not folder.is_dir():
+        raise DamagedError(
+            f"{folder} is missing; restore a backup, or create it empty to give up what came after the last checkpoint"
+        )
+    format_1.upgrade_journal(folder, after)
     with ThreadPoolExecutor(1, "journal") as thread:
-        try:
-            journal = SqliteJournal(folder, thread, after)
-        except sqlite3.Error as error:
-            raise StorageError(f"cannot open the journal in {folder}: {error}") from None
+        journal = FileJournal(folder, thread, verified_end(folder, after))
         committing = asyncio.create_task(journal.commit_groups())
         try:
             yield journal
@@ -196,53 +174,3 @@ async def open_journal(folder: Path, after: int) -> AsyncIterator[SqliteJournal]
             committing.cancel()
             await asyncio.wait([committing])
             await asyncio.wrap_future(thread.submit(journal.close))
-
-
-def _verify(folder: Path, after: int) -> int:
-    """Checks the entries that follow a position, and returns the last position. Raises DamagedError."""
-    if not folder.is_dir():
-        raise DamagedError(
-            f"{folder} is missing; restore a backup, or create it empty to give up what came after the last checkpoint"
-        )
-    end = after
-    try:
-        for position, checksum, data in _stored_entries(folder / "journal.db", after):
-            if position != end + 1:
-                raise _damaged(folder, f"entries {end + 1} to {position - 1} are missing")
-            if not isinstance(data, bytes) or checksum != _checksum(position, data):
-                raise _damaged(folder, f"entry {position} fails its checksum")
-            end = position
-    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
-        raise _damaged(folder, str(error)) from None
-    marked = _marked_position(folder / "mark")
-    if marked > end:
-        raise _damaged(folder, f"entries {end + 1} to {marked} are missing")
-    return end
-
-
-def _marked_position(path: Path) -> int:
-    """0 if the mark is missing, or is damaged itself."""
-    mark = path.read_bytes() if path.exists() else b""
-    if len(mark) != _MARK.size:
-        return 0
-    position, complement = _MARK.unpack(mark)
-    return int(position) if position ^ complement == _ALL_BITS else 0
-
-
-def _stored_entries(path: Path, after: int) -> Iterator[tuple[int, int, object]]:
-    if path.exists():
-        # Read-only, since a writer would fold a damaged write-ahead log into the database and remove the evidence.
-        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as db:
-            if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'entries'").fetchone():
-                yield from db.execute("SELECT * FROM entries WHERE position > ? ORDER BY position", (after,))
-
-
-def _checksum(position: int, data: bytes) -> int:
-    return zlib.crc32(data, position % 2**32)
-
-
-def _damaged(folder: Path, cause: str) -> DamagedError:
-    return DamagedError(
-        f"{folder / 'journal.db'} is damaged: {cause}; restore a backup, or move the files in {folder} elsewhere "
-        "to give up what came after the last checkpoint"
-    )

@@ -18,6 +18,7 @@ _PROFILE = ".profile.pb"
 _OP_METRICS = ".op_metrics.pb"
 _NAME = re.compile(r"\d{8}T\d{6}\.\d{3}Z")
 _TIME_FORMAT = "%Y%m%dT%H%M%S.%f"
+_FAR_AHEAD_MS = 60_000
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
 
@@ -31,9 +32,9 @@ class SnapshotFiles:
 
     def write(self, run: str, profile: Profile, time_ns: int) -> tuple[Snapshot, list[int]]:
         """Returns the snapshot and the numbers of the steps that it holds, and prunes old ones."""
-        earlier = self.of_run(run)
         time_ms = time_ns // 10**6
-        if earlier:  # names must ascend, even if the clock was set back
+        earlier = self._none_in_the_future(run, time_ms)
+        if earlier:  # names must ascend, even if the clock was set back a little
             time_ms = max(time_ms, earlier[-1].time_ns // 10**6 + 1)
         name = _name_at(time_ms)
         folder = self._folder / run
@@ -72,6 +73,16 @@ class SnapshotFiles:
 
     def remove(self, run: str) -> None:
         shutil.rmtree(self._folder / run, ignore_errors=True)
+
+    def _none_in_the_future(self, run: str, now_ms: int) -> list[Snapshot]:
+        """The run's snapshots. Those that a wrong clock has dated far ahead are renamed to just before now."""
+        ahead = [one.name for one in self.of_run(run) if one.time_ns // 10**6 > now_ms + _FAR_AHEAD_MS]
+        folder = self._folder / run
+        for time_ms, name in enumerate(ahead, now_ms - len(ahead)):
+            with suppress(OSError):
+                for suffix in (_OP_METRICS, _PROFILE):
+                    (folder / (name + suffix)).rename(folder / (_name_at(time_ms) + suffix))
+        return self.of_run(run)
 
     def _describe(self, run: str, name: str) -> Snapshot:
         return Snapshot(

@@ -1,10 +1,14 @@
 """Nothing acknowledged is lost or counted twice, and damage is never passed over."""
 
+import json
 import resource
 import shutil
 import sqlite3
+import subprocess
 import threading
 from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import psutil
@@ -12,11 +16,12 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from collector import Client, QueryClient, Selector
+from collector.model.ops import Op
 from collector.proto.v1.ingest_pb2 import StepDoneRequest
 from collector.proto.v1.ingest_pb2_grpc import IngestStub
 from collector.store import backup
 from collector.store.files import atomic_file
-from tests.daemons import Daemon, wait_until
+from tests.daemons import COMMAND, Daemon, environment, importing_first, wait_until
 from tests.proxy import Proxy
 from tests.recordings import batch, send, steps
 from tests.soak import soak
@@ -159,29 +164,23 @@ def test_with_both_checkpoints_damaged_the_daemon_refuses_to_start(crashed, cli)
     assert sorted(crashed.glob("checkpoints/*")) == paths
 
 
-def damage_entry(folder):
-    with closing(sqlite3.connect(folder / "journal.db")) as db, db:
-        position, data = db.execute("SELECT position, records FROM entries ORDER BY position DESC").fetchone()
-        db.execute("UPDATE entries SET records = ? WHERE position = ?", (data[:-1] + b"\xee", position))
+def newest_segment(folder):
+    return max(folder.glob("*.segment"))
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [damage_entry, lambda folder: flip(folder / "journal.db-wal"), lambda folder: (folder / "journal.db-wal").unlink()],
-    ids=["entry", "write-ahead log", "missing log"],
-)
+def cut_short(path, by=1):
+    path.write_bytes(path.read_bytes()[:-by])
+
+
+@pytest.mark.parametrize("damage", [flip, cut_short, Path.unlink])
 def test_damaged_journal_is_refused_and_the_way_out_works(crashed, cli, start_daemon, tmp_path, damage):
-    damage(crashed / "journal")
+    damage(newest_segment(crashed / "journal"))
 
     def content():
-        return {
-            path: path.read_bytes()
-            for path in crashed.glob("journal/*")
-            if path.stat().st_size and "shm" not in path.name
-        }
+        return {path: path.read_bytes() for path in crashed.glob("journal/*")}
 
     evidence = content()
-    assert "journal.db is damaged" in refusal(cli, crashed)
+    assert "journal is damaged" in refusal(cli, crashed)
     assert content() == evidence
     (crashed / "journal").rename(tmp_path / "evidence")
     assert "journal is missing" in refusal(cli, crashed)
@@ -189,6 +188,82 @@ def test_damaged_journal_is_refused_and_the_way_out_works(crashed, cli, start_da
     daemon = start_daemon(data_dir=crashed)
     send(daemon, steps([99]))
     assert (executions(daemon), executions(daemon, first_step=99)) == (21, 1)
+
+
+def test_half_an_entry_that_was_never_acknowledged_is_passed_over(crashed, start_daemon):
+    segment = newest_segment(crashed / "journal")
+    segment.write_bytes(segment.read_bytes() + segment.read_bytes()[:30])
+    daemon = start_daemon(data_dir=crashed)
+    send(daemon, steps([30]))
+    daemon.kill()
+    assert executions(daemon.start()) == 31
+
+
+def test_after_a_kill_the_history_needs_no_file_beside_it(daemon):
+    for step in range(3):
+        send(daemon, steps([step]))
+        daemon.stop()
+        daemon.start()
+    send(daemon, steps([3]))
+    assert executions(daemon, first_step=0) == 4
+    daemon.kill()
+    for companion in daemon.data_dir.glob("history.db-*"):
+        companion.unlink()
+    assert executions(daemon.start(), first_step=0) == 4
+
+
+def test_history_that_ends_before_the_checkpoint_is_named_in_every_answer(daemon, tmp_path):
+    history = daemon.data_dir / "history.db"
+    for step in range(2):
+        send(daemon, steps([step]))
+        daemon.stop()
+        if step == 0:
+            shutil.copy(history, tmp_path / "old.db")
+        else:
+            shutil.copy(tmp_path / "old.db", history)
+        daemon.start()
+    assert daemon.events("the history ends before the checkpoint, and may lack steps")
+    send(daemon, steps([2]))
+    daemon.stop()
+    assert "a part of history.db was lost" in daemon.start().cli("steps", "r").stderr
+
+
+def test_the_journal_shrinks_when_a_burst_is_over(start_daemon):
+    daemon = start_daemon("--checkpoint-interval", 0.2)
+    many_ops = {Op(f"op{number}"): 1000 for number in range(2000)}
+    send(daemon, steps(range(300), many_ops))
+    assert daemon.metric("opcollector_ingested_bytes_total") > 2 * 2**20
+    wait_until(lambda: daemon.metric("opcollector_journal_size_bytes") < 2**20)
+    daemon.kill()
+    assert executions(daemon.start()) == 300
+
+
+NO_ROOM = """
+import resource
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+"""
+
+
+def test_a_daemon_starts_on_a_full_disk_and_answers_queries(crashed, tmp_path):
+    """Its log goes to a pipe, since it can write no file."""
+    (tmp_path / "sitecustomize.py").write_text(NO_ROOM)
+    places = ("--data-dir", crashed, "--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0")
+    command = [*COMMAND, "serve", *places, "--max-series", "77"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env=environment(importing_first(tmp_path))) as process:
+        try:
+            serving = next(json.loads(line) for line in process.stderr if b'"serving"' in line)
+            daemon = SimpleNamespace(address=serving["grpc"])
+            assert executions(daemon) == 30
+            assert executions(daemon, first_step=0, last_step=19) == 20
+            with pytest.raises(grpc.RpcError, match="cannot"):
+                send(daemon, steps([30]))
+
+            psutil.Process(process.pid).rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+            next(line for line in process.stderr if b"taking data again" in line)
+            send(daemon, steps([30]))
+            assert executions(daemon, first_step=0) == 31
+        finally:
+            process.kill()
 
 
 def test_damaged_history_is_refused_and_moving_it_keeps_the_totals(crashed, cli, start_daemon):

@@ -13,7 +13,7 @@ from collector.model.ops import Op
 from collector.store.archive import Archive
 from collector.store.budgets import Budgets
 from tests.clusters import running_cluster, start_together, whole
-from tests.daemons import run_cli
+from tests.daemons import run_cli, wait_until
 from tests.fixtures import stored_runs as made
 from tests.recordings import send, steps
 
@@ -50,6 +50,23 @@ def test_a_released_daemons_directory_gives_the_same_answers(start_daemon, relea
     new.stop()
     refused = run_cli("serve", "--data-dir", old.data_dir, cwd=released, check=False)
     assert "has format 2" in refused.stderr
+
+
+@pytest.mark.parametrize("file", ["history.db-wal", "journal/journal.db-wal"])
+def test_a_released_daemons_lost_write_ahead_log_is_named(start_daemon, released, file):
+    old = start_daemon("--checkpoint-interval", 0.05 if "history" in file else 1000, cwd=released)
+    send(old, steps(range(5)))
+    if "history" in file:
+        wait_until(lambda: any(old.data_dir.glob("checkpoints/*.checkpoint")))
+    old.kill()
+    (old.data_dir / file).write_bytes(b"")
+
+    if "history" in file:
+        assert "a part of history.db was lost" in start_daemon(data_dir=old.data_dir).cli("steps", "r").stderr
+    else:
+        places = ("--data-dir", old.data_dir, "--listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0")
+        assert "journal is damaged" in run_cli("serve", *places, check=False).stderr
+        assert (old.data_dir / "journal/journal.db").exists()
 
 
 def test_ops_and_workers_past_a_limit_go_on_counting(start_daemon, released):

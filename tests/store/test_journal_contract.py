@@ -22,10 +22,10 @@ def nats_url(outside, tmp_path_factory):
         yield server.url
 
 
-@pytest.fixture(params=["sqlite", pytest.param("nats", marks=pytest.mark.interop)])
+@pytest.fixture(params=["files", pytest.param("nats", marks=pytest.mark.interop)])
 def opened(request, tmp_path):
     """Opens the same journal each time, as a daemon would that has a checkpoint at `after`."""
-    if request.param == "sqlite":
+    if request.param == "files":
         return lambda after=0: open_journal(tmp_path, after)
     url, partition = request.getfixturevalue("nats_url"), next(_partitions)
 

@@ -57,7 +57,8 @@ async def test_fixture_has_each_type_of_record_after_its_checkpoint(tmp_path, ve
         while position < await journal.end():
             position, records = await anext(entries)
             types |= {Record.FromString(record).WhichOneof("body") for record in records}
-    assert types == {"batch", "one_op", "step_done", "settings", "sampling", "deletion", "limits", "definitions"}
+    assert types >= {"batch", "one_op", "step_done", "settings", "sampling", "deletion", "limits", "definitions"}
+    assert ("clock" in types) == (version >= 2)
 
 
 def test_nothing_is_taken_for_damaged(opened):

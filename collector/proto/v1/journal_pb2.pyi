@@ -31,6 +31,7 @@ class Record(google.protobuf.message.Message):
     DEFINITIONS_FIELD_NUMBER: builtins.int
     PRESENCE_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
+    CLOCK_FIELD_NUMBER: builtins.int
     arrival_ns: builtins.int
     """On the daemon's clock. The fold reads no other time."""
     @property
@@ -55,6 +56,8 @@ class Record(google.protobuf.message.Message):
     def presence(self) -> global___Presence: ...
     @property
     def findings(self) -> global___FindingLog: ...
+    @property
+    def clock(self) -> global___ClockChange: ...
     def __init__(
         self,
         *,
@@ -69,10 +72,11 @@ class Record(google.protobuf.message.Message):
         definitions: collector.proto.v1.batch_pb2.Batch | None = ...,
         presence: global___Presence | None = ...,
         findings: global___FindingLog | None = ...,
+        clock: global___ClockChange | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["batch", b"batch", "body", b"body", "definitions", b"definitions", "deletion", b"deletion", "findings", b"findings", "limits", b"limits", "one_op", b"one_op", "presence", b"presence", "sampling", b"sampling", "settings", b"settings", "step_done", b"step_done"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["arrival_ns", b"arrival_ns", "batch", b"batch", "body", b"body", "definitions", b"definitions", "deletion", b"deletion", "findings", b"findings", "limits", b"limits", "one_op", b"one_op", "presence", b"presence", "sampling", b"sampling", "settings", b"settings", "step_done", b"step_done"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["batch", "one_op", "step_done", "settings", "sampling", "deletion", "limits", "definitions", "presence", "findings"] | None: ...
+    def HasField(self, field_name: typing.Literal["batch", b"batch", "body", b"body", "clock", b"clock", "definitions", b"definitions", "deletion", b"deletion", "findings", b"findings", "limits", b"limits", "one_op", b"one_op", "presence", b"presence", "sampling", b"sampling", "settings", b"settings", "step_done", b"step_done"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["arrival_ns", b"arrival_ns", "batch", b"batch", "body", b"body", "clock", b"clock", "definitions", b"definitions", "deletion", b"deletion", "findings", b"findings", "limits", b"limits", "one_op", b"one_op", "presence", b"presence", "sampling", b"sampling", "settings", b"settings", "step_done", b"step_done"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["batch", "one_op", "step_done", "settings", "sampling", "deletion", "limits", "definitions", "presence", "findings", "clock"] | None: ...
 
 global___Record = Record
 
@@ -185,6 +189,29 @@ class SamplingChange(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["capture", b"capture", "pulse_request", b"pulse_request", "rate", b"rate", "run", b"run"]) -> None: ...
 
 global___SamplingChange = SamplingChange
+
+@typing.final
+class ClockChange(google.protobuf.message.Message):
+    """The daemon's clock has jumped. The stored times of arrival from `first_ns` to `last_ns` move by `by_ns`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_NS_FIELD_NUMBER: builtins.int
+    LAST_NS_FIELD_NUMBER: builtins.int
+    BY_NS_FIELD_NUMBER: builtins.int
+    first_ns: builtins.int
+    last_ns: builtins.int
+    by_ns: builtins.int
+    def __init__(
+        self,
+        *,
+        first_ns: builtins.int = ...,
+        last_ns: builtins.int = ...,
+        by_ns: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_ns", b"by_ns", "first_ns", b"first_ns", "last_ns", b"last_ns"]) -> None: ...
+
+global___ClockChange = ClockChange
 
 @typing.final
 class Deletion(google.protobuf.message.Message):

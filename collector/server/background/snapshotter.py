@@ -1,7 +1,6 @@
 """When snapshots are written: at an interval for runs that changed, on request, and at shutdown."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 
 import structlog
@@ -12,6 +11,7 @@ from collector.model.tiers import Tier
 from collector.proto.v1.admin_pb2 import TakeSnapshotResponse
 from collector.proto.v1.journal_pb2 import Deletion, Record
 from collector.proto.v1.query_pb2 import Chunk, FetchSnapshotRequest, Selector, Snapshot
+from collector.server import clock
 from collector.server.engine import Engine, in_thread
 from collector.server.errors import UnavailableError
 from collector.server.rpc.chunks import read_chunks
@@ -53,7 +53,7 @@ class Snapshotter:
     async def take(self, run: str) -> TakeSnapshotResponse:
         async with self._lock:
             changed_ns = self._engine.run(run).changed_ns
-            time_ns = time.time_ns()
+            time_ns = clock.now_ns()
             try:
                 profile = await self._engine.backend.load(run, Selector(), Tier.CORES | Tier.STEPS | Tier.EVENTS)
                 if profile.partial:
@@ -70,7 +70,9 @@ class Snapshotter:
         if self._engine.backend.unready_reason:  # a disk that is nearly full has no room for these either
             return
         for name, run in list(self._engine.runs.items()):
-            if run.workers and run.changed_ns > self._holds_up_to_ns.get(name, 0):
+            has_changed = run.changed_ns > self._holds_up_to_ns.get(name, 0)
+            clock_was_ahead = self._written_ns.get(name, 0) > clock.now_ns() + clock.TOLERANCE_NS
+            if run.workers and (has_changed or clock_was_ahead):
                 try:
                     await self.take(name)
                 except NotFoundError:

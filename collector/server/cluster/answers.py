@@ -1,13 +1,13 @@
 """A shard's part of an answer, whether this collector asks for it or a peer does."""
 
 import asyncio
-import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from collector.model.profile import Profile
 from collector.model.tiers import Tier
 from collector.proto.v1.peer_pb2 import PeerLoad, PeerRequest
+from collector.server import clock
 from collector.server.cluster import parts
 from collector.server.cluster.shard import Shard
 from collector.server.engine import in_thread
@@ -57,7 +57,7 @@ async def _summaries(followers: Collection[Follower]) -> dict[str, parts.Summary
         for name, run in follower.fold.settled().runs.items():
             by_run[name].append(run.profile())
         await asyncio.sleep(0)  # lets ingest run between partitions
-    now_ns = time.time_ns()
+    now_ns = clock.now_ns()
     return await in_thread(lambda: {name: parts.summary_of(name, own, now_ns) for name, own in by_run.items()})
 
 

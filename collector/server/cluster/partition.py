@@ -1,7 +1,6 @@
 """One partition while this collector holds it: its fold, its archive on this disk, and its checkpoints in NATS."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -13,7 +12,9 @@ import structlog
 
 from collector.fold.fold import Changes
 from collector.proto.v1.journal_pb2 import FoldLimits, Record
+from collector.server import clock
 from collector.server.background.tasks import Tasks
+from collector.server.cluster.lost_tail import CheckedJournal, holds_unseen
 from collector.server.ingest.follower import Follower
 from collector.server.settings import Settings
 from collector.store.archive import Archive
@@ -26,7 +27,6 @@ from collector.store.jetstream.connection import with_retries
 from collector.store.jetstream.journal import NatsJournal
 from collector.store.jetstream.objects import Objects
 from collector.store.jetstream.roster import FencedError, Roster
-from collector.store.packing import Packed
 
 log = structlog.get_logger()
 
@@ -67,19 +67,18 @@ class Dependencies:
 @asynccontextmanager
 async def open_partition(number: int, dependencies: Dependencies) -> AsyncIterator[Follower]:
     """Recovers a claimed partition. At the end it leaves a checkpoint, and its archive for the next holder."""
-    journal = dependencies.journals[number]
     stored = CheckpointObjects(dependencies.objects, dependencies.roster, number, dependencies.holder)
     start = await with_retries(stored.load)
+    journal = CheckedJournal(dependencies.journals[number], start.position, lambda: start.state.latest_ns)
     end = await with_retries(journal.end)
-    if start.position > end:
-        raise DamagedError(f"the NATS stream {journal.stream} ends before its checkpoint; restore NATS from a backup")
     archive = await _recover_archive(number, dependencies, start, end)
+    tasks = dependencies.tasks
     try:
-        checkpoints = _Checkpoints(stored, archive, dependencies.thread)
-        follower = Follower(journal, checkpoints, start, archive, dependencies.thread, dependencies.remove_snapshots)
-        async with dependencies.tasks.running(_follow(follower, number, dependencies)) as following:
-            async with dependencies.tasks.running(_keep_checkpoints(follower, number, dependencies.settings)):
-                await _wait_for_replay(follower, end, following, dependencies.tasks)
+        follower = Follower(journal, stored, start, archive, dependencies.thread, dependencies.remove_snapshots)
+        async with tasks.running(_follow(follower, number, dependencies)) as following:
+            checkpointing = _keep_checkpoints(follower, number, dependencies.settings)
+            async with tasks.running(checkpointing), tasks.running(journal.keep_checking()):
+                await _wait_for_replay(follower, end, following, tasks)
                 await _apply_limits(follower, dependencies.settings)
                 yield follower
             if following.done() and following.exception():
@@ -101,23 +100,6 @@ async def _hand_over(number: int, dependencies: Dependencies, position: int) -> 
         await handover.upload(dependencies.objects, number, path, position)
     if not dependencies.holds(number):
         handover.remove_archive(path)
-
-
-class _Checkpoints:
-    """Notes each checkpoint's position in the archive first, so an archive that lags one is known to have a gap."""
-
-    def __init__(self, stored: CheckpointObjects, archive: Archive, thread: ThreadPoolExecutor) -> None:
-        self._stored = stored
-        self._archive = archive
-        self._thread = thread
-
-    async def save(self, position: int, packed: Packed[Checkpoint]) -> int:
-        await asyncio.wrap_future(self._thread.submit(self._advance_archive, position))
-        return await self._stored.save(position, packed)
-
-    def _advance_archive(self, position: int) -> None:
-        if self._archive.position < position:
-            self._archive.write(Changes(), position, {})
 
 
 def _budgets_of_one_partition(dependencies: Dependencies) -> Budgets:
@@ -142,7 +124,12 @@ async def _recover_archive(number: int, dependencies: Dependencies, start: Check
         await with_retries(lambda: handover.download(dependencies.objects, number, path, newer_than))
 
     archive = Archive(path, budgets)
-    if start.position <= archive.position <= end:
+    journal = dependencies.journals[number]
+    is_within_the_journal = start.position <= archive.position <= end
+    # After the checkpoint, the archive may have taken in messages that NATS has since lost.
+    is_ahead = archive.position > start.position
+    has_lost = is_ahead and await with_retries(lambda: holds_unseen(journal, archive.position, archive.latest_ns))
+    if is_within_the_journal and not has_lost:
         return archive
 
     # An archive with a gap could hold a run that was deleted within the gap.
@@ -151,7 +138,7 @@ async def _recover_archive(number: int, dependencies: Dependencies, start: Check
     if start.state.runs:
         log.warning("history and retained events begin after the last checkpoint", partition=number)
     archive = Archive(path, budgets)
-    archive.write(Changes(), start.position, {})
+    archive.write(Changes(latest_ns=start.state.latest_ns), start.position, {})
     return archive
 
 
@@ -179,7 +166,7 @@ async def _apply_limits(follower: Follower, settings: Settings) -> None:
     if bounds.max_ops == settings.max_ops_per_run and bounds.series.limit == settings.max_series:
         return
     limits = FoldLimits(max_ops_per_run=settings.max_ops_per_run, max_series=settings.max_series)
-    record = Record(arrival_ns=time.time_ns(), limits=limits).SerializeToString()
+    record = Record(arrival_ns=clock.now_ns(), limits=limits).SerializeToString()
     await with_retries(lambda: follower.journal.append([record]))
 
 

@@ -1,7 +1,6 @@
 """Which partitions a record goes to."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
@@ -9,6 +8,7 @@ from weakref import WeakValueDictionary
 from collector.fold.run_state import RunState
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.journal_pb2 import Record
+from collector.server import clock
 from collector.server.cluster.partition import partition_of
 from collector.server.cluster.shard import Shard
 from collector.store.errors import StorageError
@@ -71,7 +71,7 @@ class Writer:
                 if run.workers and not run.announced:
                     unannounced.add(name)
         for name in unannounced:
-            await self._broadcast([Record(arrival_ns=time.time_ns(), definitions=Batch(run=name))])
+            await self._broadcast([Record(arrival_ns=clock.now_ns(), definitions=Batch(run=name))])
 
     def _must_queue(self, run: str, records: Sequence[Record]) -> bool:
         """Whether the records may have something to announce, or could overtake definitions that are on their way."""

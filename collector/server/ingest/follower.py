@@ -1,7 +1,6 @@
 """Follows a journal: folds each record in order, and keeps the archive and the checkpoints up with the fold."""
 
 import asyncio
-import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +18,7 @@ from collector.model.selection import matching, step_range
 from collector.model.tiers import Tier
 from collector.proto.v1.journal_pb2 import Record
 from collector.proto.v1.query_pb2 import Selector
+from collector.server import clock
 from collector.store.archive import Archive
 from collector.store.checkpoints import Checkpoint
 from collector.store.errors import DamagedError, StorageError
@@ -76,7 +76,7 @@ class Follower:
             for data in entry.records:
                 record = Record.FromString(data)
                 self.fold.apply(record, len(data))
-                self.lag_ns = max(time.time_ns() - record.arrival_ns, 0)
+                self.lag_ns = max(clock.now_ns() - record.arrival_ns, 0)
                 self._unarchived_bytes += len(data)
                 self._uncheckpointed_bytes += len(data)
             self.position = entry.position
@@ -87,7 +87,7 @@ class Follower:
                 self._waiters.pop(position).set()
             if self._uncheckpointed_bytes > _CHECKPOINT_EVERY_BYTES:
                 self.checkpoint_due.set()
-            if self._unarchived_bytes > _ARCHIVE_EVERY_BYTES:
+            if self._unarchived_bytes > _ARCHIVE_EVERY_BYTES or self.fold.has_moved_times:
                 if archiving:  # a slow disk holds the fold back, and that the acks
                     try:
                         await asyncio.wrap_future(archiving)
@@ -95,15 +95,20 @@ class Follower:
                         self.checkpoint_due.set()  # which tries again, and reports
                 archiving = self.archive_changes()
 
+    @property
+    def is_checkpointed(self) -> bool:
+        return self.position == self._checkpointed
+
     async def passed(self, position: int) -> None:
         if position > self.position:
             reached = self._waiters.setdefault(position, asyncio.Event())
             await reached.wait()
 
-    def archive_changes(self) -> Future[None]:
+    def archive_changes(self, *, even_none: bool = False) -> Future[None]:
         """Hands all that was folded to the archive. After a StorageError the next call tries it again."""
         changes = self.fold.take_changes()
-        if changes.recent or changes.deleted:
+        notes_position = even_none and self.position > self._archived_before
+        if changes.recent or changes.deleted or changes.time_shifts or notes_position:
             workers = {run: len(self.fold.runs[run].workers) for run in changes.recent}
             self._unarchived.append(_Unarchived(changes, self.position, workers))
         self._unarchived_bytes = 0
@@ -112,11 +117,11 @@ class Follower:
     async def checkpoint(self) -> None:
         async with self._checkpointing:
             self.checkpoint_due.clear()
-            if self.position == self._checkpointed:
+            if self.is_checkpointed:
                 return
             position = self.position
             self._uncheckpointed_bytes = 0
-            archived = self.archive_changes()
+            archived = self.archive_changes(even_none=True)  # an archive that lags a checkpoint then has a gap
             packed = Packed(Checkpoint(position, self.fold.settled()))
             await asyncio.wrap_future(archived)  # first, since a restart replays only what follows the checkpoint
             useless = await self._checkpoints.save(position, packed)

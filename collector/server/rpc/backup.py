@@ -24,7 +24,7 @@ async def stream_backup(engine: Engine) -> AsyncIterator[Chunk]:
     (follower,) = engine.backend.followers
     with tempfile.NamedTemporaryFile(prefix=".", suffix=UNFINISHED, dir=directory.checkpoints) as history:
         # Nothing is awaited between these lines, so the state and the history are of one position.
-        archived = follower.archive_changes()
+        archived = follower.archive_changes(even_none=True)
         position = follower.position
         checkpoint = Packed(Checkpoint(position, follower.fold.settled()))
         copied = follower.thread.submit(follower.archive.copy_to, Path(history.name))

@@ -2,13 +2,13 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 import msgspec
 from nats.aio.client import Client
-from nats.js.api import DiscardPolicy, StreamState
+from nats.js.api import DiscardPolicy, RawStreamMsg, StreamState
 from nats.js.errors import NotFoundError
 
 from collector.store.errors import DamagedError, StorageError
@@ -65,6 +65,10 @@ class NatsJournal:
             ),
         )
 
+    @property
+    def reconnects(self) -> int:
+        return int(self._client.stats["reconnects"])
+
     async def append(self, records: Sequence[bytes]) -> int:
         return await self.submit(records)
 
@@ -75,7 +79,7 @@ class NatsJournal:
         self._has_waiting.set()
         return durable
 
-    async def read(self, after: int) -> AsyncIterator[Entry]:
+    async def read(self, after: int) -> AsyncGenerator[Entry, None]:
         """Outlasts any absence of NATS. Raises DamagedError if what comes next is gone. For one reader at a time."""
         guess = 1  # how many messages other processes may have added
         try:
@@ -97,7 +101,11 @@ class NatsJournal:
             self._unread = None
 
     async def end(self) -> int:
+        known_end = self._known_end
         state = await self._state()
+        if state.last_seq < known_end:  # the stream has lost its end, and will use those numbers again
+            self._known_end = state.last_seq
+            self._unread = None if self._unread is None else {}
         self._grown_to(state.last_seq)
         return state.last_seq
 
@@ -113,21 +121,32 @@ class NatsJournal:
             self._size_bytes = state.bytes
         return self._size_bytes
 
+    async def entry_at(self, position: int) -> Entry | None:
+        """As the stream's leader has it. None if it has no such message."""
+        with as_storage_error(f"read {self.stream}"), suppress(NotFoundError):
+            return _entry_of(await self._js.get_msg(self.stream, position))
+        return None
+
+    async def publish(self, records: Sequence[bytes]) -> int:
+        """Writes one message at once, whatever else is on its way. Returns its position."""
+        with as_storage_error(f"write to {self.stream}"):
+            ack = await self._js.publish(self._subject, msgspec.msgpack.encode([memoryview(one) for one in records]))
+        self._keep_for_reader(Entry(ack.seq, records))
+        self._grown_to(ack.seq)
+        return ack.seq
+
     async def publish_groups(self) -> None:
         """Publishes what callers submit, until it is cancelled."""
         while await self._has_waiting.wait():
             records, callers = self._next_group()
             try:
-                with as_storage_error(f"write to {self.stream}"):
-                    ack = await self._js.publish(self._subject, msgspec.msgpack.encode(records))
+                position = await self.publish(records)
             except Exception as error:  # of any kind, or every later caller would wait for ever
                 callers += [waiting.durable for waiting in self._waiting]  # or each would wait out its own timeout
                 self._waiting.clear()
                 answer_callers(callers, error)
             else:
-                self._keep_for_reader(Entry(ack.seq, records))
-                self._grown_to(ack.seq)
-                answer_callers(callers, ack.seq)
+                answer_callers(callers, position)
             if not self._waiting:
                 self._has_waiting.clear()
 
@@ -197,21 +216,13 @@ class NatsJournal:
                 message = await self._js.get_msg(self.stream, position, self._subject, direct=True, next=True)
         except StorageError:
             return None
-        try:
-            records = msgspec.msgpack.decode(message.data or b"", type=list[bytes])
-        except msgspec.DecodeError:
-            return Entry(message.seq or 0, ())  # published by something else, so never acknowledged to a worker
-        return Entry(message.seq or 0, records)
+        return _entry_of(message)
 
     async def _check_kept(self, position: int) -> None:
         """One replica lacks a message; the leader knows whether all do."""
         try:
-            with as_storage_error(f"read {self.stream}"):
-                try:
-                    await self._js.get_msg(self.stream, position)
-                    return
-                except NotFoundError:
-                    pass
+            if await self.entry_at(position) is not None:
+                return
         except StorageError:
             return
         raise DamagedError(
@@ -225,6 +236,14 @@ class NatsJournal:
         if info.cluster and info.cluster.replicas and not info.cluster.leader:  # then any replica answers
             raise StorageError(f"the NATS stream {self.stream} has no leader")
         return info.state
+
+
+def _entry_of(message: RawStreamMsg) -> Entry:
+    try:
+        records = msgspec.msgpack.decode(message.data or b"", type=list[bytes])
+    except msgspec.DecodeError:
+        records = []  # published by something else, so never acknowledged to a worker
+    return Entry(message.seq or 0, records)
 
 
 @asynccontextmanager

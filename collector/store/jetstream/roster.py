@@ -59,8 +59,10 @@ class Roster:
     """`table` is the newest that this process has seen. It has no assignments until there is a cluster."""
 
     def __init__(self, client: Client) -> None:
-        self._client, self._js = client, client.jetstream(timeout=TIMEOUT_SECONDS)
-        self.table, self._revision = Table.new(0), 0
+        self._client = client
+        self._js = client.jetstream(timeout=TIMEOUT_SECONDS)
+        self.table = Table.new(0)
+        self._revision = 0
         self._changing = asyncio.Lock()
 
     async def create(self, partitions: int) -> None:
@@ -74,6 +76,7 @@ class Roster:
             raise StorageError("cannot create the roster in NATS")
 
     async def refresh(self) -> None:
+        known_revision = self._revision
         stored = None
         with as_storage_error("read the roster"), suppress(NotFoundError):
             stored = await self._js.get_last_msg(_STREAM, _SUBJECT)
@@ -89,6 +92,8 @@ class Roster:
             raise DamagedError(f"the cluster has format {table.format}, newer than this version's; upgrade opcollector")
         if self._revision and table.cluster != self.table.cluster:
             raise DamagedError("NATS now holds another cluster than the one that this collector joined; restart it")
+        if (stored.seq or 0) < known_revision:
+            self._go_back_to(table, stored.seq or 0)
         self._note(table, stored.seq or 0)
 
     async def change(self, edit: Callable[[Table], None]) -> None:
@@ -108,6 +113,12 @@ class Roster:
             self._note(table, await bucket.update(_KEY, msgspec.json.encode(table), revision))
             return True
         return False
+
+    def _go_back_to(self, table: Table, revision: int) -> None:
+        """NATS has lost the latest changes. Checkpoints are soon entered again, but a claim is made only at a start."""
+        if [one.holder for one in table.assignments] != [one.holder for one in self.table.assignments]:
+            raise DamagedError("NATS has lost the latest claims in the cluster's roster; restart this collector")
+        self.table, self._revision = table, revision
 
     def _note(self, table: Table, revision: int) -> None:
         if revision > self._revision:  # answers can overtake each other

@@ -57,8 +57,13 @@ def test_the_overlays_pods_hold_every_partition(outside):
 
 
 @pytest.mark.parametrize("name", ["nats-compose.conf", "nats-kubernetes.conf"])
-def test_nats_accepts_its_configuration(outside, name):
-    output(outside("nats-server"), "-t", "-c", FOLDER / name, "--server_name", "n", POD_NAME="n", NATS_PASSWORD="p")
+def test_nats_accepts_its_configuration_and_syncs_before_it_acknowledges(outside, tmp_path, name):
+    server, text = outside("nats-server"), (FOLDER / name).read_text()
+    assert ", sync_interval: always" in text
+    if "v2.9." in output(server, "--version"):  # older than the deployments' image, and without that option
+        text = text.replace(", sync_interval: always", "")
+    (tmp_path / name).write_text(text)
+    output(server, "-t", "-c", tmp_path / name, "--server_name", "n", POD_NAME="n", NATS_PASSWORD="p")
 
 
 def test_the_demo_sends_to_one_collector_and_asks_the_other(outside):

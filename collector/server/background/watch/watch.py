@@ -12,6 +12,7 @@ from collector.model.errors import NotFoundError
 from collector.model.profile import LIVE_NS
 from collector.proto.v1.findings_pb2 import DiagnoseRequest
 from collector.proto.v1.journal_pb2 import FindingLog, Record
+from collector.server import clock
 from collector.server.background.sampling import capture
 from collector.server.background.watch.captures import CAPTURE_GAP_SECONDS, CAPTURED_STEPS, is_worth_capturing
 from collector.server.background.watch.gauges import Gauges
@@ -38,13 +39,13 @@ class Watch:
         while True:
             self.gauges.forget_deleted_runs()
             self._captured_at = {run: at for run, at in self._captured_at.items() if run in self._engine.runs}
-            for run, lane in self._schedule.due(self._engine.runs, time.time_ns()):
-                began_ns = time.time_ns()
+            for run, lane in self._schedule.due(self._engine.runs, clock.now_ns()):
+                began_ns = clock.now_ns()
                 state = self._engine.runs.get(run)
                 if state is not None and self._schedule.has_budget(lane, began_ns):
                     changed_ns = state.changed_ns
                     is_settled = await self._try_to_look(run)
-                    span_ns = (began_ns, time.time_ns())
+                    span_ns = (began_ns, clock.now_ns())
                     self._schedule.note_look(run, lane, changed_ns, span_ns, again=not is_settled)
             await asyncio.sleep(_TICK_SECONDS)
 
@@ -75,7 +76,7 @@ class Watch:
     async def _keep_findings(self, run: str, look: Look) -> bool:
         """Returns whether the log is written, and none of its findings is about to end."""
         state = self._engine.run(run)
-        now_ns = time.time_ns()
+        now_ns = clock.now_ns()
         old = state.finding_log.message()
         update = updated_log(old, look.findings, now_ns, run_is_over=self._is_over(state, now_ns))
         update.log.run = old.run = run
@@ -97,7 +98,7 @@ class Watch:
     async def _capture(self, run: str, look: Look) -> None:
         state = self._engine.run(run)
         has_ended = all(worker.counts.closed or worker.counts.vanished_ns for worker in state.workers.values())
-        if has_ended or time.time_ns() - state.changed_ns >= LIVE_NS:
+        if has_ended or clock.now_ns() - state.changed_ns >= LIVE_NS:
             return
         if run in self._captured_at and time.monotonic() - self._captured_at[run] < CAPTURE_GAP_SECONDS:
             return
