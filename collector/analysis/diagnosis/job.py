@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from collector.analysis.diagnosis.steps.pace import Pace
 from collector.analysis.diagnosis.steps.table import StepTable
 from collector.model.patience import Patience
 from collector.model.profile import Profile, WorkerEvents
@@ -26,6 +27,15 @@ class Job:
     @cached_property
     def table(self) -> StepTable:
         return StepTable.of(self.profile)
+
+    @cached_property
+    def own_times(self) -> StepTable:
+        """The steps in which workers can be compared."""
+        return self.table.with_own_times()
+
+    @cached_property
+    def pace(self) -> Pace:
+        return Pace.of(self.table.alike())
 
     def events_of(self, workers: Collection[str]) -> tuple[WorkerEvents, ...]:
         """The retained events of a few workers. A daemon reads them from disk."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from collector.analysis.diagnosis.causes import Cause, Causes
+from collector.analysis.diagnosis.old_causes import Cause, Causes
 from collector.analysis.diagnosis.peer_scores import PeerScore, PeerScores, score_workers
 from collector.model.profile import Profile, StepCounts
 from collector.model.units import duration

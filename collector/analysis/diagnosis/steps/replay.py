@@ -13,6 +13,11 @@ def saved_ns(table: StepTable, own_ns: Values, fixed_ns: Values) -> Values:
     return saved
 
 
+def critical_ns(table: StepTable, own_ns: Values) -> Values:
+    """By column, the own time that a step has to wait for. Transfers come on top, whatever the own times are."""
+    return _critical_ns(table, own_ns, _overlap(table))
+
+
 def slow_worker_wait_ns(table: StepTable) -> Values:
     """By column, how much shorter a step is if no worker is slower than the median of its peers."""
     return saved_ns(table, table.own_ns, np.minimum(table.own_ns, typical_ns(table, table.own_ns)))
@@ -34,7 +39,6 @@ def share_of(table: StepTable, lost_ns: Values, columns: slice = slice(None)) ->
 
 
 def _critical_ns(table: StepTable, own_ns: Values, overlap: float) -> Values:
-    """The own time that a step has to wait for. Transfers come on top of it, whatever the own times are."""
     if not table.has_waits:
         return means(own_ns, axis=0)
     if not table.peers.in_pipeline:

@@ -132,6 +132,16 @@ class StepTable:
         return sum((np.nan_to_num(self.phase_ns(phase)) for phase in PLANNED_PHASES), np.zeros(self.cells.shape))
 
     @cached_property
+    def work_ns(self) -> Values:
+        """Own time less the planned work, which is judged apart."""
+        return np.maximum(self.own_ns - self.planned_ns, 0)
+
+    @cached_property
+    def runqueue_ns(self) -> Values:
+        """The time in which a worker wanted a CPU and got none. It is 0 where that is unknown."""
+        return np.nan_to_num(self.vital("runqueue_ns"))
+
+    @cached_property
     def ops_ns(self) -> Values:
         """In profiled steps, the time in ops that do work, as opposed to waiting for input or for other workers."""
         on_device = self._ops_ns(DEVICE, Kind.COMPUTE, Kind.COPY)
@@ -158,6 +168,16 @@ class StepTable:
             if 3 * np.count_nonzero(columns[recent]) > len(columns[recent]):
                 return self.take(columns)
         return self.take(self.profiled)
+
+    def with_own_times(self) -> "StepTable":
+        """As `alike`, of the steps whose wait is known. A worker that sends only ops has it in profiled steps."""
+        return self.take(~np.isnan(self.own_ns).all(axis=0)).alike()
+
+    def columns_of(self, since_step: int | None, until_step: int | None) -> slice:
+        """Those that have any step of a range, either end of which may be open."""
+        start = 0 if since_step is None else np.count_nonzero(self.last_step < since_step)
+        stop = len(self) if until_step is None else np.count_nonzero(self.first_step <= until_step)
+        return slice(int(start), int(stop))
 
     def among_peers(self, values: Values, statistic: Callable[[Values], Values]) -> Values:
         """Applies a statistic to the rows of each set of peers. It gives one row for them all, or a row for each."""

@@ -1,0 +1,68 @@
+"""The slow steps that are to be explained, and the usual steps that they are held against."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from collector.analysis.diagnosis.changes.spans import Span
+from collector.analysis.diagnosis.steps.arrays import Places, Values, trimmed_mean
+from collector.analysis.diagnosis.steps.table import StepTable
+
+_MAX_WORKERS = 8
+_MAX_COLUMNS = 256
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Side:
+    """Some workers in some columns of a table. It keeps a sample of many workers, and the latest of many columns."""
+
+    table: StepTable
+    workers: Places
+    columns: Places
+
+    @classmethod
+    def of(cls, table: StepTable, workers: Places, columns: Span | Places) -> "Side":
+        if isinstance(columns, Span):
+            columns = np.arange(columns.start, columns.stop)
+        stride = max(-(-len(workers) // _MAX_WORKERS), 1)
+        return cls(table, workers[::stride], columns[-_MAX_COLUMNS:])
+
+    @property
+    def names(self) -> list[str]:
+        return [self.table.workers[worker] for worker in self.workers.tolist()]
+
+    @property
+    def first_step(self) -> int:
+        return int(self.table.first_step[self.columns[0]])
+
+    @property
+    def last_step(self) -> int:
+        return int(self.table.last_step[self.columns[-1]])
+
+    @property
+    def is_latest(self) -> bool:
+        """Whether it reaches to the table's end. Steps that the table leaves out after that belong to it too."""
+        return bool(self.columns[-1] == len(self.table) - 1)
+
+    def mean(self, matrix: Values) -> float:
+        return trimmed_mean(matrix[np.ix_(self.workers, self.columns)].ravel())
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Contrast:
+    """`usual` is either other workers in the same steps, or the same workers in other steps."""
+
+    slow: Side
+    usual: Side
+
+    @property
+    def table(self) -> StepTable:
+        return self.slow.table
+
+    @property
+    def is_between_workers(self) -> bool:
+        return not np.array_equal(self.slow.workers, self.usual.workers)
+
+    def excess(self, matrix: Values) -> float:
+        """NaN where either side is unknown."""
+        return self.slow.mean(matrix) - self.usual.mean(matrix)

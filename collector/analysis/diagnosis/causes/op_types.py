@@ -1,0 +1,60 @@
+"""Self time by op type, and the line of the user's code that stands for an op."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from collector.analysis.diagnosis.steps.arrays import Values
+from collector.model.lines import line_of
+from collector.model.ops import Kind
+from collector.model.profile import Profile
+from collector.model.totals import Totals, contains
+
+
+class OpTypes:
+    """Lays totals out as vectors with an entry for each of a profile's defined ops, or for each of their types."""
+
+    def __init__(self, profile: Profile) -> None:
+        ids = sorted(profile.ops)
+        self._ids = np.array(ids, np.uint64)
+        self._ops = [profile.ops[op_id] for op_id in ids]
+
+        kinds: dict[str, Kind] = {}
+        for op in self._ops:
+            kinds[op.type_or_name] = max(op.kind, kinds.get(op.type_or_name, op.kind))
+        self.names: Sequence[str] = sorted(kinds)
+        self.kinds = np.array([kinds[name] for name in self.names], np.int64)
+
+        places = {name: place for place, name in enumerate(self.names)}
+        self._type = np.array([places[op.type_or_name] for op in self._ops], np.intp)
+
+    def zeros(self) -> Values:
+        return np.zeros(len(self._ids))
+
+    def by_op(self, op_ids: NDArray[np.uint64], self_ns: NDArray[Any]) -> Values:
+        """Ids may repeat. Ops that are not defined yet are left out."""
+        known = contains(self._ids, op_ids)
+        places = np.searchsorted(self._ids, op_ids[known])
+        return np.bincount(places, self_ns[known].astype(np.float64), len(self._ids)).astype(np.float64)
+
+    def of_totals(self, totals: Totals) -> Values:
+        return self.by_op(totals.op_ids, totals["self_ns"])
+
+    def at_best(self, totals: Totals) -> Values:
+        """The self time had every execution of an op been as quick as its quickest."""
+        quickest = totals["min_ps"] / 1000 * totals["count"].astype(np.float64)
+        share = np.minimum(quickest / np.maximum(totals["total_ns"].astype(np.float64), 1), 1)
+        return self.by_op(totals.op_ids, totals["self_ns"] * share)
+
+    def by_type(self, by_op: Values) -> Values:
+        return np.bincount(self._type, by_op, len(self.names)).astype(np.float64)
+
+    def line(self, op_type: int, excess_by_op: Values) -> str:
+        """The line whose ops of this type have the most excess."""
+        lines: dict[str, float] = defaultdict(float)
+        for place in np.flatnonzero(self._type == op_type).tolist():
+            lines[line_of(self._ops[place].stack)] += excess_by_op[place]
+        return max(lines, key=lines.__getitem__)

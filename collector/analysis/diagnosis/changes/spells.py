@@ -1,0 +1,134 @@
+"""Spells in which a worker, or a stage, takes longer than those it is compared with."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from collector.analysis.diagnosis.changes.significance import burstiness, z_needed
+from collector.analysis.diagnosis.changes.spans import Span, high_spans, leads_of, points_of, votes_of
+from collector.analysis.diagnosis.steps.arrays import Values, median, medians, spread
+from collector.analysis.diagnosis.steps.table import StepTable
+
+MIN_STEPS = 8
+
+_SEARCHED = (1, 3, 9)  # multiples of the least excess, so that a small lasting one hides no large new one
+_LEAST_VOTES = 4
+_LARGE_EXCESS = 0.2
+_ERROR_OF_MEDIAN = 1.25  # against that of a mean
+_NOISE_ROWS = 32
+_NOISE_COLUMNS = 256
+_MAX_SPELLS = 8  # of one row
+
+
+@dataclass(frozen=True, slots=True)
+class Bar:
+    """What a spell must reach: an excess as a part of the step, for a number of steps.
+
+    A large excess needs only `large_steps`. So does a short run, such as a trace, if the spell fills most of it.
+    """
+
+    excess: float
+    steps: int
+    large_steps: int = MIN_STEPS
+
+
+@dataclass(frozen=True, slots=True)
+class Spell:
+    """`excess` is the row's median in the span."""
+
+    row: int
+    span: Span
+    excess: float
+
+
+def find_spells(table: StepTable, excess: Values, bar: Bar) -> list[Spell]:
+    """`excess` has a row for each that is compared and the table's columns, as parts of the step."""
+    points = points_of(table)
+    leads = leads_of(votes_of(excess, 0, bar.excess) * points).max(axis=1, initial=0)
+    needed = z_needed(excess.size / 4)
+    noise_rows = excess[:: max(len(excess) // _NOISE_ROWS, 1)]
+    spells = []
+    for row in np.flatnonzero(leads >= _LEAST_VOTES).tolist():
+        search = _Search(table, excess[row], points, noise_rows, bar, needed)
+        spells += [Spell(row, span, median(excess[row, span.columns])) for span in search.spans()]
+    return spells
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Search:
+    table: StepTable
+    excess: Values
+    points: Values
+    noise_rows: Values
+    bar: Bar
+    z_needed: float
+
+    def spans(self) -> list[Span]:
+        """Takes the heaviest span, and then searches what is left on both sides of it."""
+        found: list[Span] = []
+        left = [Span(0, len(self.excess))]
+        while left and len(found) < _MAX_SPELLS:
+            part = left.pop()
+            passing = [span for span in set(self._candidates(part)) if self._passes(span)]
+            if passing:
+                heaviest = max(sorted(passing), key=self._weight)
+                found.append(heaviest)
+                left += [Span(part.start, heaviest.start), Span(heaviest.stop, part.stop)]
+        return self._joined(sorted(found))
+
+    def _candidates(self, part: Span) -> Iterator[Span]:
+        """A first guess at a span gives its level, and the level gives its edges."""
+        guesses = {span for times in _SEARCHED for span in self._above(part, times * self.bar.excess)}
+        for guess in guesses:
+            level = median(self.excess[guess.columns])
+            if level >= self.bar.excess and self.points[guess.columns].sum() >= MIN_STEPS:
+                spans = self._above(part, level)
+                yield from (span for span in spans if span.start < guess.stop and guess.start < span.stop)
+
+    def _above(self, part: Span, level: float) -> list[Span]:
+        votes = votes_of(self.excess[part.columns], 0, level) * self.points[part.columns]
+        return [Span(part.start + start, part.start + stop) for start, stop in high_spans(votes, _LEAST_VOTES)]
+
+    def _weight(self, span: Span) -> float:
+        return median(self.excess[span.columns]) ** 2 * float(self.table.steps[span.columns].sum())
+
+    def _passes(self, span: Span) -> bool:
+        excess = self.excess[span.columns]
+        known = ~np.isnan(excess)
+        level = median(excess)
+        points = float(self.points[span.columns][known].sum())
+        if not level >= self.bar.excess or points < self._steps_needed(span, level):
+            return False
+        if self._ends_with_the_windows(span):
+            return False
+
+        others = self.noise_rows[:, span.columns][:, -_NOISE_COLUMNS:]
+        noise = max(spread(others - medians(others, axis=1)[:, None]), spread(excess))
+        residuals = np.clip(excess[known] - level, -2 * noise, 2 * noise)
+        error = _ERROR_OF_MEDIAN * noise * math.sqrt(burstiness(residuals) / points)
+        return level > self.z_needed * error
+
+    def _steps_needed(self, span: Span, level: float) -> int:
+        if span.stop < len(self.excess):
+            return max(self.bar.steps, 2 * MIN_STEPS)
+        is_most_of_the_run = 2 * span.size >= len(self.excess)
+        return self.bar.large_steps if level >= _LARGE_EXCESS or is_most_of_the_run else self.bar.steps
+
+    def _ends_with_the_windows(self, span: Span) -> bool:
+        """A worker's rare long steps raise the mean of each window, and no median of single steps."""
+        steps = self.table.steps
+        return bool(span.stop < len(steps) and steps[span.stop - 1] > 1 and steps[span.stop :].max() == 1)
+
+    def _joined(self, spans: list[Span]) -> list[Span]:
+        """Spans that touch are one spell. Where the excess leaps up, the spell begins there."""
+        joined: list[Span] = []
+        for span in spans:
+            if not joined or span.start - joined[-1].stop > MIN_STEPS:
+                joined.append(span)
+                continue
+            before = median(self.excess[joined[-1].columns][-MIN_STEPS:])
+            after = median(self.excess[span.columns][:MIN_STEPS])
+            joined[-1] = span if after > 2 * before else Span(joined[-1].start, span.stop)
+        return joined
