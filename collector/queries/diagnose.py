@@ -1,14 +1,16 @@
 """What is wrong, on which worker, since which step, at which line, and what does it cost?"""
 
 import textwrap
+import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from collector.analysis.diagnosis.diagnose import diagnose
 from collector.analysis.diagnosis.findings import Finding
 from collector.analysis.diagnosis.job import Job
 from collector.model.profile import Profile
-from collector.model.selection import matching
+from collector.model.selection import matching, select
 from collector.model.tiers import Tier
 from collector.proto.v1 import findings_pb2 as pb
 from collector.proto.v1.query_pb2 import Selector
@@ -20,11 +22,27 @@ _WIDTH = 120
 
 
 def of_all_workers(request: Any) -> Selection:
-    """A selected worker is still compared with all its peers, so the selection of workers is applied to the answer."""
+    """A selected worker is still compared with all its peers, and a selected step with all steps before it.
+
+    So only the last step limits what is loaded. The rest of the selector is applied to the answer.
+    """
     selector = Selector()
     selector.CopyFrom(request.selector)
-    selector.ClearField("workers")
+    for field in ("workers", "first_step", "since_seconds"):
+        selector.ClearField(field)  # type: ignore[arg-type]
     return Selection(request.run, selector)
+
+
+def selected_steps(profile: Profile, selector: Selector, context: Context) -> Profile:
+    """Of a profile that `of_all_workers` has loaded, the steps that were asked about."""
+    if not selector.HasField("first_step") and not selector.HasField("since_seconds"):
+        return profile
+    steps_only = Selector()
+    steps_only.CopyFrom(selector)
+    steps_only.ClearField("workers")
+    steps_only.ClearField("devices")
+    selected = select(profile, steps_only, context.now_ns or time.time_ns(), Tier.NO_OPS)
+    return replace(selected, notes=tuple(dict.fromkeys(selected.notes)))
 
 
 def job_of(profile: Profile, context: Context) -> Job:
@@ -37,6 +55,11 @@ def _answer(profile: Profile, request: pb.DiagnoseRequest, context: Context) -> 
     if request.selector.workers:
         known = {*profile.workers, *(name for finding in findings for name in finding.workers)}
         findings = _about(findings, matching(known, request.selector.workers, "worker"))
+
+    selected = selected_steps(profile, request.selector, context)
+    if selected is not profile:
+        findings = [finding for finding in findings if _reaches(finding, selected)]
+        profile = selected
 
     still_open = [finding for finding in findings if finding.is_open]
     ended = [finding for finding in findings if not finding.is_open]
@@ -53,6 +76,12 @@ def _answer(profile: Profile, request: pb.DiagnoseRequest, context: Context) -> 
 def _about(findings: Sequence[Finding], workers: Collection[str]) -> list[Finding]:
     """A finding that names no worker is about the whole run, and so about these workers too."""
     return [one for one in findings if not one.workers or any(name in workers for name in one.workers)]
+
+
+def _reaches(finding: Finding, selected: Profile) -> bool:
+    """Whether it lasted until the first selected step."""
+    edges = selected.step_numbers.edges
+    return finding.until_step is None or (bool(edges) and finding.until_step >= edges[0])
 
 
 def _costliest(ended: Sequence[Finding]) -> list[Finding]:

@@ -1,6 +1,7 @@
 """The line at which slow steps spend their extra time, from stack samples."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,18 +28,53 @@ class Place:
 
 
 def slow_place(job: Job, contrast: Contrast, excess_ns: float, source: SampleSource = SampleSource.STEPS) -> Place:
-    slow = _sampled_ns(job, contrast.slow, source)
-    usual = _sampled_ns(job, contrast.usual, source, outside=None if contrast.is_between_workers else contrast.slow)
+    slow_rows = _rows_of(job, contrast.slow, source)
+    slow = _times_ns(slow_rows, _mean_step_ns(job, contrast.slow, slow_rows))
+    usual = _usual_ns(job, contrast, slow_rows, source)
     if not slow or not usual:
         return Place()
     for stack, time_ns in usual.items():
         slow[stack] = slow.get(stack, 0) - time_ns
-    return _heaviest(job, slow, _LEAST_PART * excess_ns)
+
+    # A window may hold usual steps too, which thin the excess out.
+    slow_part = _steps_within(slow_rows, contrast.slow).sum() / (slow_rows.last_step - slow_rows.first_step + 1).sum()
+    return _heaviest(job, slow, _LEAST_PART * excess_ns * slow_part)
 
 
-def busiest_place(job: Job, side: Side, least_ns: float, source: SampleSource = SampleSource.STEPS) -> Place:
-    """Where there is nothing to compare with: the line with the most time."""
-    return _heaviest(job, _sampled_ns(job, side, source), least_ns)
+def _usual_ns(job: Job, contrast: Contrast, slow_rows: SampleRows, source: SampleSource) -> dict[int, float]:
+    usual = contrast.usual
+    if contrast.is_between_workers:
+        return _sampled_ns(job, usual, source)
+
+    rows = _rows_of(job, usual, source)
+    apart = rows.take(_steps_within(rows, contrast.slow) == 0)
+    if len(apart):
+        return _times_ns(apart, usual.mean(usual.table.step_ns))
+    if slow_rows.unusual.all():  # then their time is in no window
+        return _times_ns(rows.take(rows.unusual == 0), usual.mean(usual.table.step_ns))
+    # Every window has slow steps, so only the peers can tell what is usual.
+    peers = np.setdiff1d(usual.table.peers.set_of(int(usual.workers[0])), usual.workers)
+    return _sampled_ns(job, Side.of(usual.table, peers, contrast.slow.columns), source)
+
+
+def line_of_input(job: Job, side: Side, input_ns: float) -> str:
+    """Where there is nothing to compare with: the busiest line of the loaders, or else the busiest within a loader."""
+    by_stack = _sampled_ns(job, side, SampleSource.LOADER)
+    if not by_stack:
+        sampled = _sampled_ns(job, side, SampleSource.STEPS)
+        by_stack = {stack: ns for stack, ns in sampled.items() if _is_in_loader(job.profile.stack(stack))}
+    return _heaviest(job, by_stack, _LEAST_PART * input_ns).line
+
+
+def line_of_python(job: Job, side: Side, python_ns: float) -> str:
+    """Where there is nothing to compare with: the busiest line that is in no call into a framework."""
+    sampled = _sampled_ns(job, side, SampleSource.STEPS)
+    by_stack = {stack: ns for stack, ns in sampled.items() if not is_framework(job.profile.stack(stack)[-1].file)}
+    return _heaviest(job, by_stack, _LEAST_PART * python_ns).line
+
+
+def _is_in_loader(frames: Sequence[Frame]) -> bool:
+    return any(frame.function == "__next__" for frame in frames)
 
 
 def _heaviest(job: Job, time_by_stack: dict[int, float], least_ns: float) -> Place:
@@ -58,24 +94,28 @@ def _heaviest(job: Job, time_by_stack: dict[int, float], least_ns: float) -> Pla
     return Place(str(frame), in_framework=2 * in_framework_ns[frame] > lines[frame])
 
 
-def _sampled_ns(job: Job, side: Side, source: SampleSource, outside: Side | None = None) -> dict[int, float]:
-    """By stack, its time in one of a side's steps. With `outside`, no window counts that has a step of that side."""
+def _sampled_ns(job: Job, side: Side, source: SampleSource) -> dict[int, float]:
+    rows = _rows_of(job, side, source)
+    return _times_ns(rows, _mean_step_ns(job, side, rows))
+
+
+def _rows_of(job: Job, side: Side, source: SampleSource) -> SampleRows:
+    """Windows that lie mostly within the side's steps tell best. Without any, those that touch them must do."""
     history = job.profile.stack_history
     keys = np.array([worker_key(name) for name in side.names], np.uint64)
     rows = history.take(np.isin(history.worker, keys) & (history.source == source))
-    if outside:
-        rows = rows.take(_steps_within(rows, outside) == 0)
-
-    # Windows that lie mostly within the side's steps tell best. Without any, those that touch them must do.
     steps = _steps_within(rows, side)
     mostly: Mask = 2 * steps > rows.last_step - rows.first_step
-    rows = rows.take(mostly if mostly.any() else steps > 0)
+    return rows.take(mostly if mostly.any() else steps > 0)
+
+
+def _times_ns(rows: SampleRows, step_ns: float) -> dict[int, float]:
+    """By stack, its time in one step. The weights alone would do, if no step went unsampled."""
     total_ns = float(rows.weight_ns.sum(dtype=np.float64))
     if not total_ns:
         return {}
-
     stacks, stack = np.unique(rows.stack, return_inverse=True)
-    times_ns = np.bincount(stack, rows.weight_ns) * _mean_step_ns(job, side, rows) / total_ns
+    times_ns = np.bincount(stack, rows.weight_ns) * step_ns / total_ns
     return dict(zip(stacks.tolist(), times_ns.tolist(), strict=True))
 
 
@@ -90,7 +130,7 @@ def _steps_within(rows: SampleRows, side: Side) -> NDArray[np.int64]:
 
 
 def _mean_step_ns(job: Job, side: Side, rows: SampleRows) -> float:
-    """Of the steps that the rows were sampled in. The weights alone would do, if no step went unsampled."""
+    """Of the steps that the rows were sampled in."""
     table = job.table
     windows = np.zeros(len(table) + 1, np.int64)  # by column, the rows that begin there less those that are over
     np.add.at(windows, np.searchsorted(table.last_step, rows.first_step), 1)

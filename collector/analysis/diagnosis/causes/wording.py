@@ -27,9 +27,9 @@ ADVICE = {
     Cause.EVALUATION: "Evaluate less often or on less data, and spread it over all workers.",
     Cause.COMPILE: "Run with TORCH_LOGS=recompiles or JAX_LOG_COMPILES=1, then pad the shapes that vary.",
     Cause.CONTENTION: "Look for other processes on the host, and for more threads or loaders than it has cores.",
-    Cause.THROTTLED: "Check the device's cooling and power limit with `nvidia-smi -q -d PERFORMANCE`, or drain its node.",
+    Cause.THROTTLED: "Check the device's cooling and power with `nvidia-smi -q -d PERFORMANCE`, or drain its node.",
     Cause.LINK: "Test the network between the hosts, as with nccl-tests, and check whether more data is being sent.",
-    Cause.LAUNCH: "Launch fewer and larger kernels: use torch.compile, CUDA graphs, a fused optimizer or larger batches.",
+    Cause.LAUNCH: "Launch fewer kernels: use torch.compile, CUDA graphs, a fused optimizer or larger batches.",
     Cause.SYNC: "Keep results on the device: call .item(), .cpu() and print on tensors only every so many steps.",
     Cause.UNKNOWN: "Run `opcollector capture` and `opcollector stacks` to see where the time goes.",
 }

@@ -25,7 +25,7 @@ _MAX_CANDIDATES = 64
 
 @dataclass(frozen=True, slots=True)
 class Jump:
-    """`before` and `after` are the points next to the jump that give its two levels, and `span` is how long it lasts."""
+    """`before` and `after` are the points that give the jump's two levels, and `span` is how long it lasts."""
 
     before: Span
     after: Span

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from collector.analysis.diagnosis.changes.significance import burstiness, z_needed
-from collector.analysis.diagnosis.changes.spans import Span, high_spans, leads_of, points_of, votes_of
-from collector.analysis.diagnosis.steps.arrays import Values, median, medians, spread
+from collector.analysis.diagnosis.changes.spans import Span, high_spans, leads_of, points_of, since_step, votes_of
+from collector.analysis.diagnosis.changes.trends import fit_ramp
+from collector.analysis.diagnosis.steps.arrays import Values, median, medians, running_medians, spread
 from collector.analysis.diagnosis.steps.table import StepTable
 
 MIN_STEPS = 8
@@ -19,6 +20,7 @@ _LARGE_EXCESS = 0.2
 _ERROR_OF_MEDIAN = 1.25  # against that of a mean
 _NOISE_ROWS = 32
 _NOISE_COLUMNS = 256
+_BETTER_FIT = 0.7
 _MAX_SPELLS = 8  # of one row
 
 
@@ -54,6 +56,19 @@ def find_spells(table: StepTable, excess: Values, bar: Bar) -> list[Spell]:
         search = _Search(table, excess[row], points, noise_rows, bar, needed)
         spells += [Spell(row, span, median(excess[row, span.columns])) for span in search.spans()]
     return spells
+
+
+def first_slow_step(table: StepTable, excess_ns: Values, span: Span, level_ns: float) -> int:
+    """An excess that has crept up began well before the span in which it is high."""
+    around = Span(max(span.start - 2 * span.size, 0), span.stop)
+    if span.start > 0 and (table.steps[around.columns] == 1).all():
+        smooth = running_medians(excess_ns[around.columns], 5)
+        sides = np.split(smooth, [span.start - around.start])
+        ramp = fit_ramp(smooth)
+        error_of_jump = sum(np.nansum((side - median(side)) ** 2) for side in sides)
+        if ramp.squared_error < _BETTER_FIT * error_of_jump:
+            return int(table.first_step[around.start + ramp.start])
+    return since_step(table, excess_ns, span, 0, max(level_ns, 1))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -29,7 +29,8 @@ def fit_ramp(series: Values, positions: Values | None = None) -> Ramp:
     if positions is None:
         positions = np.arange(len(series), dtype=np.float64)
     known = np.flatnonzero(~np.isnan(series))
-    known = known[:: max(len(known) // _MAX_POINTS, 1)]
+    stride = max(len(known) // _MAX_POINTS, 1)
+    known = known[::stride]
     starts = known[: -1 : max(len(known) // _MAX_STARTS, 1)]
 
     ramps = np.maximum(positions[known] - positions[starts, None], 0)
@@ -38,7 +39,8 @@ def fit_ramp(series: Values, positions: Values | None = None) -> Ramp:
     products = (ramps * centred).sum(axis=1)
     slopes = np.maximum(products, 0) / np.maximum((ramps**2).sum(axis=1), 1e-12)
     best = int(np.argmax(slopes * products))
-    return Ramp(int(starts[best]), float(slopes[best]), float(centred @ centred - slopes[best] * products[best]))
+    squared_error = stride * float(centred @ centred - slopes[best] * products[best])
+    return Ramp(int(starts[best]), float(slopes[best]), squared_error)
 
 
 def block_sizes(points: int, least: int) -> Iterator[int]:

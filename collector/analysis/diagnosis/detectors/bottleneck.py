@@ -1,26 +1,32 @@
 """Nothing has changed, but much of each step goes to something avoidable."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from collector.analysis.breakdown import Breakdown
 from collector.analysis.diagnosis.causes.contrast import Side
-from collector.analysis.diagnosis.causes.stacks import busiest_place
+from collector.analysis.diagnosis.causes.stacks import line_of_input, line_of_python
 from collector.analysis.diagnosis.causes.wording import ADVICE
-from collector.analysis.diagnosis.changes.spells import MIN_STEPS
 from collector.analysis.diagnosis.findings import Cause, Evidence, Finding, FindingKind, NotJudged, Verdict
 from collector.analysis.diagnosis.job import Job
-from collector.analysis.diagnosis.steps.arrays import Values, low_medians, lowest, means, median
+from collector.analysis.diagnosis.steps.arrays import Values, highest, low_medians, lowest, means, median
 from collector.analysis.diagnosis.steps.table import StepTable
+from collector.model.history.op_vitals import DEVICE, op_vital
+from collector.model.ops import Kind
+from collector.model.recording import is_accelerator
 from collector.model.units import duration
+from collector.proto.v1.diagnosis_pb2 import IdleLine
 
 _RECENT_COLUMNS = 200
 _MIN_SHARES = {
     Cause.INPUT: 0.1,
     Cause.GC: 0.1,
     Cause.LINK: 0.2,
-    Cause.PYTHON: 0.25,
+    Cause.PYTHON: 0.2,
+    Cause.LAUNCH: 0.2,
+    Cause.SYNC: 0.1,
     Cause.COMPILE: 0.02,
 }
 _MIN_RECOMPILES = 3
@@ -31,6 +37,8 @@ _GOES_TO = {
     Cause.GC: "garbage collection",
     Cause.LINK: "collectives that no computing runs beside",
     Cause.PYTHON: "plain Python, outside any op",
+    Cause.LAUNCH: "launching kernels, while the device has none to run",
+    Cause.SYNC: "an idle device, after the host has waited for it",
     Cause.COMPILE: "compiling code again",
 }
 _ADVICE = ADVICE | {
@@ -53,36 +61,105 @@ class _Cost:
 def find_bottlenecks(job: Job, earlier: Sequence[Finding]) -> Verdict:
     table = job.own_times.take(slice(-_RECENT_COLUMNS, None))
     steps = int(table.steps.sum())
-    if steps < MIN_STEPS:
-        reason = f"too few steps to tell where they go: it takes {MIN_STEPS}, not {steps}"
+    needed = 1 if table.profiled.all() else _WARM_UP_STEPS  # a trace is taken once the job has warmed up
+    if steps < needed:
+        reason = f"too few steps to tell where they go: it takes {needed}, not {steps}"
         return Verdict(not_judged=[NotJudged(FindingKind.BOTTLENECK, reason)])
 
     step_ns = median(table.run_ns)
+    idle = list(_idle_device(job, step_ns))
+    costs = [*idle, *_measured(table), _recompiles(job), _plain_python(job, table)]
+    known: dict[Cause, _Cost] = {}
+    for cost in costs:
+        if not np.isnan(cost.time_ns):
+            known.setdefault(cost.cause, cost)
+    if Cause.INPUT not in known and not idle:
+        not_judged = [NotJudged(FindingKind.BOTTLENECK, "the steps have neither phases nor ops")]
+    elif "device_step_ns" in table.rows.vitals and not idle:
+        not_judged = [NotJudged(FindingKind.BOTTLENECK, "it takes a profiled step to tell why a device is idle")]
+    else:
+        not_judged = []
+
     named = {finding.cause for finding in earlier if finding.is_open and finding.share and not finding.workers}
-    costs = list(_costs(job, table))
-    if all(np.isnan(cost.time_ns) for cost in costs):
-        return Verdict(not_judged=[NotJudged(FindingKind.BOTTLENECK, "the steps have neither phases nor ops")])
-    costly = [cost for cost in costs if cost.time_ns >= _MIN_SHARES[cost.cause] * step_ns > 0]
-    return Verdict([_finding(cost, step_ns) for cost in costly if cost.cause not in named])
+    costly = [cost for cost in known.values() if cost.time_ns >= _MIN_SHARES[cost.cause] * step_ns > 0]
+    findings = [_finding(_with_line(job, table, cost), step_ns) for cost in costly if cost.cause not in named]
+    return Verdict(findings, not_judged)
 
 
-def _costs(job: Job, table: StepTable) -> Iterator[_Cost]:
-    def of_most_workers(matrix: Values) -> float:
-        return median(low_medians(matrix, axis=0))
+def _of_most_workers(matrix: Values) -> float:
+    return median(low_medians(matrix, axis=0))
 
-    yield _Cost(Cause.INPUT, of_most_workers(table.phase_ns("input")), "input_ns")
-    yield _Cost(Cause.GC, of_most_workers(table.vital("gc_ns")), "gc_ns")
-    if table.has_waits and not table.peers.in_pipeline:  # there a stage waits for the others' work too
+
+def _measured(table: StepTable) -> Iterator[_Cost]:
+    yield _Cost(Cause.INPUT, _of_most_workers(table.phase_ns("input")), "input_ns")
+    yield _Cost(Cause.GC, median(table.vital("gc_ns")), "gc_ns")
+    # The last worker to arrive waits only for the transfer. In a pipeline it waits for the other stages too.
+    if table.has_waits and not table.peers.in_pipeline and len(table.workers) > 1:
         yield _Cost(Cause.LINK, median(lowest(table.wait_ns, axis=0)), "wait_ns")
+
+
+def _recompiles(job: Job) -> _Cost:
+    """Over the latest steps, profiled or not, after those in which a job compiles anyway."""
+    table = job.table.take(slice(_WARM_UP_STEPS, None)).take(slice(-_RECENT_COLUMNS, None))
+    recompiled = highest(table.vital("recompiles"), axis=0) > 0
+    if recompiled.sum() < _MIN_RECOMPILES:
+        return _Cost(Cause.COMPILE, np.nan)
+    total_ns = np.nansum(highest(table.phase_ns("compile"), axis=0) * table.steps * recompiled)
+    return _Cost(Cause.COMPILE, float(total_ns / table.steps.sum()), "compile_ns")
+
+
+def _plain_python(job: Job, table: StepTable) -> _Cost:
+    """Without a device: the CPU time of a step that its ops, as profiled in other steps, do not account for."""
+    ops_ns = _of_most_workers(job.table.ops_ns[:, job.table.columns_of(int(table.first_step[0]), None)])
+    elsewhere_ns = sum(np.nan_to_num(table.phase_ns(name)) for name in ("input", "gc"))
+    has_device = any(is_accelerator(device) for worker in job.profile.workers.values() for device in worker.totals)
+    if has_device or table.profiled.any():  # the profiler's own work would count as Python
+        return _Cost(Cause.PYTHON, np.nan)
+    return _Cost(Cause.PYTHON, _of_most_workers(table.vital("cpu_ns") - elsewhere_ns) - ops_ns, "cpu_ns")
+
+
+def _idle_device(job: Job, step_ns: float) -> Iterator[_Cost]:
+    """Why the device of a typical worker had nothing to do in its profiled steps."""
+    table = job.table
+    busy_ns = means(table.vital(op_vital(DEVICE, Kind.COMPUTE)), axis=1)
+    profiled = np.flatnonzero(~np.isnan(busy_ns))
+    if not len(profiled) or table.peers.in_pipeline:  # a stage is idle while it waits for the others
+        return
+    worker = profiled[np.argsort(busy_ns[profiled])[len(profiled) // 2]]
+    breakdown = Breakdown(job.profile)
+    breakdown.add(job.events_of([table.workers[worker]]))
+    row = max(breakdown.response().rows, key=lambda row: row.compute_ns, default=None)
+    if not row or not row.device or not row.idle_ns:
+        return
+
+    # Profiling slows the host and not the device, so the device idles only for what is left of a usual step.
+    profiled_step_ns = median(table.step_ns[worker, table.profiled])
+    idle_ns = step_ns - profiled_step_ns * (1 - row.idle_ns / row.span_ns)
+    for cause in (Cause.INPUT, Cause.PYTHON, Cause.LAUNCH, Cause.SYNC):
+        part = getattr(row, f"idle_{cause.value}_ns") / row.idle_ns
+        worst = next((line for line in row.idle_lines if line.reason == cause.value), IdleLine())
+        yield _Cost(cause, max(part * idle_ns, 0), "", worst.line, "" if cause is Cause.PYTHON else worst.op)
+
+
+def _with_line(job: Job, table: StepTable, cost: _Cost) -> _Cost:
+    if cost.line or cost.cause not in (Cause.INPUT, Cause.PYTHON):
+        return cost
+    side = Side.of(table, np.arange(len(table.workers)), np.arange(len(table)))
+    if cost.cause is Cause.INPUT:
+        line = line_of_input(job, side, cost.time_ns)
+    else:
+        line = line_of_python(job, side, cost.time_ns)
+    return replace(cost, line=line)
 
 
 def _finding(cost: _Cost, step_ns: float) -> Finding:
     where = f", at {cost.line}" if cost.line else ""
-    within = f" in {cost.op}" if cost.op else ""
+    within = f", most of all in {cost.op}" if cost.op else ""
+    amount = f"{duration(cost.time_ns)} of a step's {duration(step_ns)}"
     return Finding(
         kind=FindingKind.BOTTLENECK,
         cause=cost.cause,
-        sentence=f"{duration(cost.time_ns)} of a step's {duration(step_ns)} go to {_GOES_TO[cost.cause]}{within}{where}.",
+        sentence=f"{amount} go to {_GOES_TO[cost.cause]}{within}{where}.",
         advice=_ADVICE[cost.cause],
         share=min(cost.time_ns / step_ns, 1),
         op=cost.op,

@@ -8,7 +8,6 @@ from collector.analysis.diagnosis.causes.wording import finding_of, names_of
 from collector.analysis.diagnosis.changes.jumps import logarithms
 from collector.analysis.diagnosis.changes.spans import Span, points_of, stop_of, until_step, votes_of
 from collector.analysis.diagnosis.changes.trends import BLOCKS, block_medians, block_sizes, fit_ramp, rises_steadily
-from collector.analysis.diagnosis.detectors.regression import rise_of, run_jumps
 from collector.analysis.diagnosis.detectors.run_wide import Rise, explain_rise, is_crowding, slowed_workers
 from collector.analysis.diagnosis.findings import Finding, FindingKind, NotJudged, Verdict
 from collector.analysis.diagnosis.job import Job
@@ -31,8 +30,10 @@ def find_drift(job: Job, earlier: Sequence[Finding]) -> Verdict:
         return Verdict(not_judged=[NotJudged(FindingKind.DRIFT, reason)])
 
     jumps_ns = np.zeros(len(pace.table))
-    for jump in run_jumps(job):
-        jumps_ns[jump.span.columns] += rise_of(jump).of(pace.balanced_ns)
+    for jump in earlier:
+        is_of_one_op = not jump.evidence.vital
+        if jump.kind is FindingKind.REGRESSION and not is_of_one_op:
+            jumps_ns[pace.table.columns_of(jump.since_step, jump.until_step)] += jump.evidence.excess_ns
 
     for series in (pace.work_ns, pace.balanced_ns):
         climb = _first_climb(series - jumps_ns, points_of(pace.table))
@@ -90,9 +91,10 @@ def _finding(job: Job, series: Values, step_ns: Values, climb: Span) -> Finding 
     workers = slowed_workers(job, rise)
     names = [table.workers[worker] for worker in workers.tolist()] if len(workers) < len(table.workers) else []
     since, until = int(table.first_step[start]), until_step(table, span)
+    last = int(table.last_step[span.stop - 1])
     seen = (
         f"Steps {'have grown' if until is None else 'grew'} gradually slower, from {duration(before_ns)} at step "
-        f"{since:,} to {duration(after_ns)} at step {table.last_step[span.stop - 1]:,} (+{after_ns / before_ns - 1:.0%})"
+        f"{since:,} to {duration(after_ns)} at step {last:,} (+{after_ns / max(before_ns, 1) - 1:.0%})"
     )
     if names:
         seen += f", because of {names_of(names)}"

@@ -92,7 +92,9 @@ def _finding(job: Job, own_ns: Values, lost_ns: Values, span: Span) -> Finding:
         f"the mean of its peers {period(since, until)}{' at least' if follows_windows else ''}"
     )
     why = replace(why, evidence=replace(why.evidence, excess_ns=round(mean_lost_ns)))
-    finding = finding_of(FindingKind.IMBALANCE, seen, why, since_step=None if follows_windows else since, until_step=until)
+    finding = finding_of(
+        FindingKind.IMBALANCE, seen, why, since_step=None if follows_windows else since, until_step=until
+    )
     return replace(finding, advice=_ADVICE) if why.cause in (Cause.OP, Cause.PYTHON, Cause.UNKNOWN) else finding
 
 

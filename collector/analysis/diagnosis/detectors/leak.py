@@ -57,7 +57,9 @@ def find_leaks(job: Job, earlier: Sequence[Finding]) -> Verdict:
     if findings or most_steps >= _MIN_STEPS:
         return Verdict(findings)
     reason = f"too few steps to tell a trend: it takes {_MIN_STEPS}, not {most_steps}"
-    return Verdict(not_judged=[NotJudged(FindingKind.LEAK, reason if most_steps else "no step has a figure for memory")])
+    return Verdict(
+        not_judged=[NotJudged(FindingKind.LEAK, reason if most_steps else "no step has a figure for memory")]
+    )
 
 
 def _since_last_start(table: StepTable) -> StepTable:

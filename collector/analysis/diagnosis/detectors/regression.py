@@ -112,14 +112,17 @@ def _of_jump(job: Job, jump: Jump, jumps: Sequence[Jump]) -> Finding:
         seen += f", because of {names_of(names)}"
     kind = FindingKind.STRAGGLER if len(names) == 1 else FindingKind.REGRESSION
     share = share_of(table, np.full(len(table), after_ns - before_ns), jump.span.columns)
-    return finding_of(kind, seen, _of_step(why, before_ns, after_ns), workers=names, share=share, since_step=since, until_step=until)
+    return finding_of(
+        kind, seen, _of_step(why, before_ns, after_ns), workers=names, share=share, since_step=since, until_step=until
+    )
 
 
 def _of_step(why: Explanation, before_ns: float, after_ns: float) -> Explanation:
     """Where no vital shows the cause, the evidence is the step time."""
-    if why.evidence.vital != "own_ns":
-        return why
-    return replace(why, evidence=replace(why.evidence, vital="step_ns", value=after_ns, usual=before_ns))
+    evidence = replace(why.evidence, excess_ns=round(after_ns - before_ns))
+    if evidence.vital == "own_ns":
+        evidence = replace(evidence, vital="step_ns", value=after_ns, usual=before_ns)
+    return replace(why, evidence=evidence)
 
 
 def change(before_ns: float, after_ns: float, when: str) -> str:
@@ -130,7 +133,8 @@ def change(before_ns: float, after_ns: float, when: str) -> str:
 
 def op_sentence(rise: OpRise) -> str:
     where = f" at {rise.line}" if rise.line else ""
-    return f"{rise.name}{where} has taken {change(rise.before_ns, rise.after_ns, f'a step since step {rise.since_step:,}')}."
+    when = f"a step since step {rise.since_step:,}"
+    return f"{rise.name}{where} has taken {change(rise.before_ns, rise.after_ns, when)}."
 
 
 def _covers(job: Job, finding: Finding, rise: OpRise) -> bool:

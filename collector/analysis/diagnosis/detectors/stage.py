@@ -9,8 +9,8 @@ from collector.analysis.diagnosis.causes.contrast import Contrast, Side
 from collector.analysis.diagnosis.causes.explain import explain
 from collector.analysis.diagnosis.causes.wording import finding_of, names_of, period, took
 from collector.analysis.diagnosis.changes.jumps import MIN_SIDE
-from collector.analysis.diagnosis.changes.spans import since_step, until_step
-from collector.analysis.diagnosis.changes.spells import Bar, Spell, find_spells
+from collector.analysis.diagnosis.changes.spans import until_step
+from collector.analysis.diagnosis.changes.spells import Bar, Spell, find_spells, first_slow_step
 from collector.analysis.diagnosis.detectors.straggler import why_not_comparable
 from collector.analysis.diagnosis.findings import Cause, Finding, FindingKind, NotJudged, Verdict
 from collector.analysis.diagnosis.job import Job
@@ -56,7 +56,7 @@ def _finding(job: Job, spell: Spell, excess_ns: Values) -> Finding:
     lost_ns = median(excess_ns[spell.span.columns])
     why = explain(job, Contrast(Side.of(table, members, spell.span), Side.of(table, others, spell.span)), lost_ns)
 
-    since = since_step(table, excess_ns, spell.span, 0, max(lost_ns, 1))
+    since = first_slow_step(table, excess_ns, spell.span, lost_ns)
     until = until_step(table, spell.span)
     names = [table.workers[member] for member in members.tolist()]
     seen = f"{took(1, until)} {duration(lost_ns)} a step longer than the other stages {period(since, until)}"

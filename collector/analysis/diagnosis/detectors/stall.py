@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -49,7 +50,7 @@ def find_stalls(job: Job, earlier: Sequence[Finding]) -> Verdict:
         by_cause[cause] += alike
     for cause, of_cause in by_cause.items():
         groups = [alike for (other, _), alike in by_source.items() if other is cause]
-        if cause and 2 * max(map(len, groups)) < len(of_cause) or cause in PLANNED:
+        if (cause and 2 * max(map(len, groups)) < len(of_cause)) or cause in PLANNED:
             groups = [sorted(of_cause, key=lambda one: one.column)]
         for series in (series for group in groups for series in _series_of(table, group)):
             stalls += [series] if _recurs(table, series) else [[one] for one in series if _is_costly(table, one)]
@@ -83,7 +84,7 @@ def _series_of(table: StepTable, alike: list[LongStep]) -> list[list[LongStep]]:
     gaps = np.diff(table.last_step[[one.column for one in alike]])
     cuts = np.flatnonzero(gaps > max(_PERIODS_TO_END * np.quantile(gaps, 0.75), _LEAST_WALL_STEPS)) + 1
     edges = [0, *cuts.tolist(), len(alike)]
-    return [alike[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]
+    return [alike[start:stop] for start, stop in pairwise(edges)]
 
 
 def _recurs(table: StepTable, series: Sequence[LongStep]) -> bool:

@@ -9,8 +9,8 @@ import numpy as np
 from collector.analysis.diagnosis.causes.contrast import Contrast, Side
 from collector.analysis.diagnosis.causes.explain import Explanation, explain, measured_cause
 from collector.analysis.diagnosis.causes.wording import finding_of, names_of, period, took
-from collector.analysis.diagnosis.changes.spans import Span, since_step, until_step
-from collector.analysis.diagnosis.changes.spells import MIN_STEPS, Bar, Spell, find_spells
+from collector.analysis.diagnosis.changes.spans import Span, until_step
+from collector.analysis.diagnosis.changes.spells import MIN_STEPS, Bar, Spell, find_spells, first_slow_step
 from collector.analysis.diagnosis.findings import Cause, Finding, FindingKind, NotJudged, Verdict
 from collector.analysis.diagnosis.job import Job
 from collector.analysis.diagnosis.steps.arrays import Values, median, medians_of_others
@@ -36,6 +36,8 @@ class _Fault:
 
 def find_stragglers(job: Job, earlier: Sequence[Finding]) -> Verdict:
     table = job.own_times
+    if _is_alone(job):
+        return Verdict()
     if lacking := why_not_comparable(table):
         return Verdict(not_judged=[NotJudged(FindingKind.STRAGGLER, lacking)])
 
@@ -44,6 +46,12 @@ def find_stragglers(job: Job, earlier: Sequence[Finding]) -> Verdict:
     faults = _joined(_explained(job, spells, excess_ns))
     findings = [_finding(table, fault, excess_ns) for fault in faults]
     return Verdict(findings, [NotJudged(FindingKind.STRAGGLER, reason) for reason in _gaps(table, findings)])
+
+
+def _is_alone(job: Job) -> bool:
+    """Whether the run has one worker, and not just the trace of one."""
+    workers = job.profile.workers.values()
+    return len(workers) == 1 and all(len(group.ranks) <= 1 for worker in workers for group in worker.info.groups)
 
 
 def why_not_comparable(table: StepTable) -> str:
@@ -138,7 +146,7 @@ def _are_close(one: Span, other: Span) -> bool:
 
 def _finding(table: StepTable, fault: _Fault, excess_ns: Values) -> Finding:
     spell, lost_ns = fault.spell, fault.why.evidence.excess_ns
-    since = since_step(table, excess_ns[spell.row], spell.span, 0, max(lost_ns, 1))
+    since = first_slow_step(table, excess_ns[spell.row], spell.span, lost_ns)
     until = until_step(table, spell.span)
     names = [table.workers[worker] for worker in sorted(set(fault.workers))]
     peers = "its peers" if len(names) == 1 else "their peers"

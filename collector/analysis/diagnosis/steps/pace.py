@@ -19,7 +19,7 @@ class Pace:
     balanced_ns: Values
     """Had no worker been slower than its median peer."""
     work_ns: Values
-    """As `balanced_ns`, had transfers and the wait for a CPU been as usual. It is the steadiest on a crowded machine."""
+    """As `balanced_ns`, had transfers and the wait for a CPU been as usual: steady on a crowded machine too."""
     transfer_ns: Values
     """What is left of a step after the slowest worker's own time."""
     runqueue_ns: Values
