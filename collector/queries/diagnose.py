@@ -29,7 +29,7 @@ def of_all_workers(request: Any) -> Selection:
     selector = Selector()
     selector.CopyFrom(request.selector)
     for field in ("workers", "first_step", "since_seconds"):
-        selector.ClearField(field)  # type: ignore[arg-type]
+        selector.ClearField(field)
     return Selection(request.run, selector)
 
 

@@ -49,7 +49,7 @@ def find_leaks(job: Job, earlier: Sequence[Finding]) -> Verdict:
     most_steps = 0
     for memory in _MEMORIES:
         table = _since_last_start(job.table)
-        table = table.take(~np.isnan(table.vital(memory.vital)).all(axis=0))
+        table = table.where_known(table.vital(memory.vital))
         most_steps = max(most_steps, len(table))
         if finding := _leak(table, memory):
             findings.append(finding)

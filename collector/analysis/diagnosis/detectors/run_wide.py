@@ -44,7 +44,7 @@ def slowed_workers(job: Job, rise: Rise) -> Places:
     rises_ns = np.array([rise.of(table.work_ns[members].T) for members in table.peers.sets])
     slowed = np.flatnonzero(rises_ns >= _MOST * rise.of(job.pace.balanced_ns) / 2)
     if len(slowed) == 1:
-        return table.peers.sets[slowed[0]]
+        return table.peers.sets[int(slowed[0])]
     return np.arange(len(table.workers))
 
 

@@ -160,7 +160,7 @@ def _usual_culprits(series: Sequence[LongStep]) -> list[int]:
 
 def _contrast(table: StepTable, series: Sequence[LongStep]) -> Contrast:
     """The long steps of the worker that has most of them, against that worker's other steps."""
-    worker = np.bincount([one.slowest for one in series]).argmax(keepdims=True)
+    worker = np.array([np.bincount([one.slowest for one in series]).argmax()])
     own = [one.column for one in series if one.slowest == worker[0] or not one.workers]
     others = np.setdiff1d(np.arange(len(table)), [one.column for one in series])
     until_then = others[others < own[-1] + _MIN_STEPS]

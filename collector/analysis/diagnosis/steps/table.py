@@ -161,6 +161,10 @@ class StepTable:
         near: Mask = self.profiled | (beside & (self.steps == 1))
         return near
 
+    def where_known(self, matrix: Values) -> "StepTable":
+        """The columns in which any worker has a value."""
+        return self.take(np.flatnonzero(np.any(~np.isnan(matrix), axis=0)))
+
     def alike(self) -> "StepTable":
         """Profiling slows a step, so this has the profiled steps or the others, whichever there are more of lately."""
         recent = slice(-_RECENT_COLUMNS, None)
@@ -171,7 +175,7 @@ class StepTable:
 
     def with_own_times(self) -> "StepTable":
         """As `alike`, of the steps whose wait is known. A worker that sends only ops has it in profiled steps."""
-        return self.take(~np.isnan(self.own_ns).all(axis=0)).alike()
+        return self.where_known(self.own_ns).alike()
 
     def columns_of(self, since_step: int | None, until_step: int | None) -> slice:
         """Those that have any step of a range, either end of which may be open."""
