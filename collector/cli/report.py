@@ -1,6 +1,8 @@
 """`opcollector report`."""
 
 import sys
+from collections import Counter
+from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple
 
 import typer
@@ -10,7 +12,8 @@ from collector.analysis.reports.report import format_section
 from collector.cli import options
 from collector.cli.output import note, print_coverage, print_rows, terminal_width
 from collector.cli.source import Source, with_source
-from collector.model.units import safe
+from collector.model.units import count, duration, safe
+from collector.present.figures import percent
 from collector.present.rows import Row, row_of
 from collector.proto.v1.reports_pb2 import GetReportRequest, Rates, ReportRow, ReportSection
 from collector.queries.report import REPORT
@@ -18,8 +21,9 @@ from collector.queries.report import REPORT
 app = typer.Typer()
 
 _TEXT_LIMIT = 20
+_REASONS_SHOWN = 4
 _FIGURES = ("cycles", "flops", "transcendentals", "bytes_accessed", "optimal_ns")
-_KEYS = ("name", "type", "scope", "section", "count", "self_ns", *_FIGURES, "bound")
+_KEYS = ("name", "type", "scope", "section", "count", "self_ns", *_FIGURES, "bound", "why_blank")
 
 
 class _Rate(NamedTuple):
@@ -79,7 +83,23 @@ def _text(section: ReportSection, limit: int) -> str:
     # A file or a pipe gets whole names only on request: a kernel's can have 900 characters.
     width = terminal_width() if limit or sys.stdout.isatty() else 0
     heading, body = format_section(section, limit=limit, width=width).split("\n", 1)
-    return "\n".join([heading, *(_rate_line(section, rate) for rate in _RATES), body])
+    rates = [_rate_line(section, rate) for rate in _RATES]
+    return "\n".join([heading, *rates, *_efficiency_lines(section), body])
+
+
+def _efficiency_lines(section: ReportSection) -> Iterator[str]:
+    if section.HasField("flops_utilization"):
+        rate = f"{count(section.flops_per_second)}FLOP/s a core, idle time included"
+        yield f"  model flops utilization: {section.flops_utilization:.2%} ({rate})"
+    if section.HasField("covered_share"):
+        yield f"  flops or bytes: known for {percent(section.covered_share)} of the compute time"
+
+    blank_ns: Counter[str] = Counter()
+    for row in section.rows:
+        if row.why_blank:
+            blank_ns[row.why_blank] += row.self_ns
+    for reason, time_ns in (+blank_ns).most_common(_REASONS_SHOWN):
+        yield f"  no verdict for {duration(time_ns)}: {safe(reason)}"
 
 
 def _rate_line(section: ReportSection, rate: _Rate) -> str:

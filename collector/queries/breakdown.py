@@ -21,7 +21,7 @@ _LEAST_SHARE_SHOWN = 0.01
 
 MEANINGS = {
     Reason.INPUT: "the host waits for input",
-    Reason.PYTHON: "the host runs plain Python",
+    Reason.PYTHON: "the host is in plain Python, outside every op",
     Reason.LAUNCH: "the host launches too slowly",
     Reason.SYNC: "the host has waited for the device",
     Reason.STREAM: "an op waits for another stream",

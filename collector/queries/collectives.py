@@ -20,7 +20,7 @@ def _answer(profile: Profile, request: CollectivesRequest, context: Context) -> 
 
 
 def _group(row: Row) -> str:
-    return f"{row['group']} ({row['description']})" if row["description"] else str(row["group"])
+    return f"{row['group']} {row['description'].strip()}".strip()
 
 
 def _share_waited(row: Row) -> float | None:

@@ -63,9 +63,12 @@ def _write_pprof(out: BinaryIO, profile: Profile, request: ExportPprofRequest, c
 
 
 def _write_timeline(out: BinaryIO, profile: Profile, request: ExportTimelineRequest, context: Context) -> Coverage:
+    from collector.analysis.device_time.critical_ops import CriticalPaths
     from collector.formats.chrome.timeline import write_timeline
 
-    return write_timeline(profile, out, op_ids=request.op_ids or None)
+    if request.op_ids:  # the path runs through other ops too
+        return write_timeline(profile, out, op_ids=request.op_ids)
+    return write_timeline(profile, out, critical=CriticalPaths(profile).time_by_event)
 
 
 # The RPC for op metrics answers with a message, where those of the other exports stream the file.

@@ -9,8 +9,8 @@ from collector.queries.runner import Context
 
 
 def _answer(profile: Profile, request: GetReportRequest, context: Context) -> GetReportResponse:
-    return report(profile, request)
+    return report(profile, request, context.events_of)
 
 
 # By worker, since totals that are summed over all cores have no one roofline.
-REPORT = Query(GetReportRequest, needs=Tier.BY_WORKER, answer=_answer)
+REPORT = Query(GetReportRequest, needs=Tier.BY_WORKER | Tier.STEPS, answer=_answer)

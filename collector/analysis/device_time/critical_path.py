@@ -11,6 +11,7 @@ from collector.model.ops import Kind
 
 _BACK_TO_BACK_NS = 10_000  # a device op that starts this soon after it could has waited for nothing else
 _SHORTEST_HANDOVER_NS = 50_000  # a thread that pauses for less has not waited for another
+_SHORTEST_UNSEEN_SYNC_NS = 5_000_000  # likewise for a device, which ends ops so often that chance would do
 _SLOWEST_WAKING_NS = 2_000_000  # or a tenth of its pause, if that is more
 
 PYTHON, BETWEEN_STEPS, GAP = -1, -2, -3
@@ -150,12 +151,19 @@ class _Walk:
 
     def _waits_of(self, thread: int) -> list[_Place]:
         """Where each of the thread's waits ended: at the end of a device op, or of another thread's op."""
-        host_ops = self._activity.host_ops
-        is_own = self._activity.lane[host_ops] == thread
-        own, others = host_ops[is_own], host_ops[~is_own]
-        return sorted([*self._waits_for_devices(own), *self._waits_for_threads(own, others)])
+        activity = self._activity
+        is_own = activity.lane[activity.host_ops] == thread
+        own, others = activity.host_ops[is_own], activity.host_ops[~is_own]
+        for_threads = self._ended_as_it_resumed(own, others, _SHORTEST_HANDOVER_NS)
+        # A trace may lack the call in which a thread waits for the device.
+        for_devices = self._ended_as_it_resumed(own, self._device_ops, _SHORTEST_UNSEEN_SYNC_NS)
+        for_devices = np.union1d(for_devices, self._awaited_in_calls(own))
+        waits = [_Place(int(activity.end_ns[row]), thread=int(activity.lane[row])) for row in for_threads.tolist()]
+        waits += [_Place(int(activity.end_ns[row]), device_op=row) for row in for_devices.tolist()]
+        return sorted(waits)
 
-    def _waits_for_devices(self, own: Rows) -> list[_Place]:
+    def _awaited_in_calls(self, own: Rows) -> Rows:
+        """The device ops for which some of a thread's ops blocked."""
         activity = self._activity
         calls = own[activity.ops.synchronizes[activity.op[own]]]
         awaited = self._last_device_op_by(activity.end_ns[calls])
@@ -165,13 +173,13 @@ class _Walk:
         copies = self._device_ops[activity.kind[self._device_ops] == Kind.COPY]
         copies = copies[np.isin(activity.launch[copies], own)]
         copies = copies[activity.end_ns[copies] <= activity.end_ns[activity.launch[copies]]]
-        return [_Place(int(activity.end_ns[row]), device_op=row) for row in np.union1d(awaited, copies).tolist()]
+        return np.concatenate((awaited, copies))
 
-    def _waits_for_threads(self, own: Rows, others: Rows) -> list[_Place]:
-        """A thread that resumes just after another has finished an op is taken to have waited for that."""
+    def _ended_as_it_resumed(self, own: Rows, others: Rows, shortest_pause_ns: int) -> Rows:
+        """A thread that resumes just after one of the other ops has ended is taken to have waited for that."""
         activity = self._activity
         if not len(others):
-            return []
+            return others
         busy_starts, busy_ends = union(activity.start_ns[own], activity.end_ns[own])
         resumed_ns = np.append(busy_starts, activity.step_end_ns.max(initial=0))
         pause_ns = resumed_ns - np.r_[activity.start_ns.min(), busy_ends]
@@ -180,6 +188,7 @@ class _Walk:
         ended = np.searchsorted(activity.end_ns[others], resumed_ns, side="right")
         last = others[ended - 1]
         longest_waking_ns = np.minimum(pause_ns // 2, np.maximum(pause_ns // 10, _SLOWEST_WAKING_NS))
-        waits = (ended > 0) & (pause_ns >= _SHORTEST_HANDOVER_NS)
+        waits = (ended > 0) & (pause_ns >= shortest_pause_ns)
         waits &= resumed_ns - activity.end_ns[last] <= longest_waking_ns
-        return [_Place(int(activity.end_ns[row]), thread=int(activity.lane[row])) for row in last[waits].tolist()]
+        awaited: Rows = last[waits]
+        return awaited

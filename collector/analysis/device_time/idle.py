@@ -10,7 +10,7 @@ from collector.analysis.device_time.activity import Activity
 from collector.model.intervals import NONE, Rows, Times, sums_by
 from collector.model.ops import Kind, Op
 
-_LAUNCH_LATENCY_NS = 20_000  # from the end of a launch until an idle device starts the op
+_LAUNCH_LATENCY_NS = 200_000  # at most, from the end of a launch until an idle device starts the op
 _LONGEST_QUEUE_GAP_NS = 30_000  # between two queued ops of one stream; after that the second waits for something
 
 

@@ -1,14 +1,17 @@
 """The cycle report of a profile: each op's time beside the roofline of the cores that ran it."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from collector.analysis.reports import accelerators
 from collector.analysis.reports.accelerators import Figure
+from collector.analysis.reports.blanks import why_blank
 from collector.analysis.reports.cycle_report import MIN_CLOCK_RATE_GHZ, format_profile
 from collector.analysis.reports.op_cost import OpCost, total_of
+from collector.analysis.reports.utilization import EventsOf, flops_per_second
 from collector.model.errors import InputError
-from collector.model.ops import Kind
+from collector.model.ops import Kind, Op
 from collector.model.profile import Core, Profile
 from collector.model.recording import is_accelerator
 from collector.model.totals import Totals, merge_totals
@@ -20,34 +23,81 @@ _MAX_RATE = 1e30
 _MAX_UINT64 = 2**64 - 1
 
 
-def report(profile: Profile, request: GetReportRequest) -> GetReportResponse:
-    """A section for each sort of core, since cycles and rooflines of different hardware do not add up."""
+class _Sort(NamedTuple):
+    """Cores that share a section. Accelerators sort first."""
+
+    is_host: bool
+    model: str
+    rates: tuple[tuple[str, Figure], ...]
+
+
+class _OpSums(NamedTuple):
+    """`costs` are those that are known, by their fields in `ReportRow`."""
+
+    op: Op
+    executions: int
+    self_ns: int
+    costs: dict[str, float]
+
+
+def report(profile: Profile, request: GetReportRequest, events_of: EventsOf | None = None) -> GetReportResponse:
+    """A section for each sort of core, since cycles and rooflines of different hardware do not add up.
+
+    The utilization needs `events_of`, and a profile with its steps.
+    """
+    response = GetReportResponse(coverage=profile.coverage())
+    for sort, cores in sorted(_sorts(profile, request).items()):
+        section = _section(profile, sort, cores)
+        has_flops = any(row.flops for row in section.rows)
+        if events_of and has_flops and (rate := flops_per_second(profile, cores, events_of)):
+            section.flops_per_second = rate
+            if section.rates.peak_flops_per_second:
+                section.flops_utilization = rate / section.rates.peak_flops_per_second
+        response.sections.append(section)
+    response.coverage.notes.extend(_notes(response.sections))
+    return response
+
+
+def _sorts(profile: Profile, request: GetReportRequest) -> dict[_Sort, list[Core]]:
     given = _given_rates(request)
     cores = [core for core in profile.cores() if len(core.totals)]
     has_accelerators = any(is_accelerator(core.device) for core in cores)
     sorts = defaultdict(list)
     for core in cores:
-        host = not is_accelerator(core.device)
-        rates = _own_rates(core) | ({} if host and has_accelerators else given)
-        sorts[host, core.spec.model, tuple(sorted(rates.items()))].append(core)
+        is_host = not is_accelerator(core.device)
+        rates = _own_rates(core)
+        if not (is_host and has_accelerators):
+            rates |= given
+        sorts[_Sort(is_host, core.spec.model, tuple(sorted(rates.items())))].append(core)
+    return sorts
 
-    response = GetReportResponse(coverage=profile.coverage())
-    for (_, model, figures), members in sorted(sorts.items(), key=lambda sort: sort[0]):
-        section = response.sections.add(name=model or _devices(members), cores=len(members))
-        for field, figure in figures:
-            setattr(section.rates, field, figure.value)
-            section.sources[field] = figure.source
-        section.rows.extend(_rows(profile, merge_totals(core.totals for core in members), section.rates))
+
+def _section(profile: Profile, sort: _Sort, cores: Sequence[Core]) -> ReportSection:
+    section = ReportSection(name=sort.model or _devices(cores), cores=len(cores))
+    for field, figure in sort.rates:
+        setattr(section.rates, field, figure.value)
+        section.sources[field] = figure.source
+
+    ops = list(_op_sums(profile, merge_totals(core.totals for core in cores)))
+    section.rows.extend(_rows(ops, section.rates, is_host=sort.is_host))
+    computing = [one for one in ops if one.op.kind is Kind.COMPUTE and not one.op.annotation]
+    if compute_ns := sum(one.self_ns for one in computing):
+        covered = [one for one in computing if one.costs.keys() & {"flops", "bytes_accessed"}]
+        section.covered_share = sum(one.self_ns for one in covered) / compute_ns
+    return section
+
+
+def _notes(sections: Sequence[ReportSection]) -> Iterator[str]:
+    if not sections:
+        yield "No op has been recorded in this selection."
+    for section in sections:
         if quicker := sum(0 < row.self_ns < row.optimal_ns for row in section.rows):
-            response.coverage.notes.append(
+            yield (
                 f"On {section.name}, {quicker:,} of the ops beat their optimal time: they worked from a cache, "
                 "or a peak is too low."
             )
-    if not cores:
-        response.coverage.notes.append("No op has been recorded in this selection.")
-    if any(_MAX_UINT64 in (row.count, row.self_ns) for section in response.sections for row in section.rows):
-        response.coverage.notes.append("A count or a time is too large for 64 bits and stays at the largest value.")
-    return response
+    if any(_MAX_UINT64 in (row.count, row.self_ns) for section in sections for row in section.rows):
+        yield "A count or a time is too large for 64 bits and stays at the largest value."
 
 
 def roofline(flops: float | None, bytes_accessed: float | None, rates: Rates) -> tuple[float | None, str]:
@@ -72,27 +122,28 @@ def path_of(row: ReportRow) -> str:
 
 def format_section(section: ReportSection, *, limit: int = 0, width: int = 0) -> str:
     """The section in the layout of XLA's profile; see `format_profile`."""
-    ops = []
-    for row in section.rows:
-        known = {field.name: value for field, value in row.ListFields()}
-        ops.append(
-            OpCost(
-                path_of(row),
-                (row.scope or row.name) if row.name == row.type else path_of(row),
-                row.type,
-                row.self_ns / 1e9,
-                round(row.cycles) if "cycles" in known else None,
-                known.get("flops"),
-                known.get("transcendentals"),
-                known.get("bytes_accessed"),
-                row.optimal_ns / 1e9 if "optimal_ns" in known else None,
-                row.bound,
-            )
-        )
+    ops = [_op_cost(row) for row in section.rows]
     total_ns = sum(row.self_ns for row in section.rows)
     cycles = round(total_ns * section.rates.clock_ghz) if section.rates.clock_ghz else None
     name = section.name if section.cores == 1 else f"{section.name}, {section.cores} cores"
     return format_profile(name, total_of(ops, total_ns / 1e9, cycles), ops, limit=limit, width=width)
+
+
+def _op_cost(row: ReportRow) -> OpCost:
+    known = {field.name: value for field, value in row.ListFields()}
+    is_named_for_its_type = row.name == row.type  # which the table by type shows already
+    return OpCost(
+        name=path_of(row),
+        short_name=row.scope if is_named_for_its_type and row.scope else path_of(row),
+        category=row.type,
+        seconds=row.self_ns / 1e9,
+        cycles=round(row.cycles) if "cycles" in known else None,
+        flops=known.get("flops"),
+        transcendentals=known.get("transcendentals"),
+        bytes_accessed=known.get("bytes_accessed"),
+        optimal_seconds=row.optimal_ns / 1e9 if "optimal_ns" in known else None,
+        bound=row.bound,
+    )
 
 
 def _given_rates(request: GetReportRequest) -> dict[str, Figure]:
@@ -119,13 +170,9 @@ def _devices(cores: Sequence[Core]) -> str:
     return ", ".join(devices) if len(devices) <= 2 else f"{devices[0]} to {devices[-1]}"
 
 
-def _rows(profile: Profile, totals: Totals, rates: Rates) -> list[ReportRow]:
-    """Ops that differ only in their stacks share a row, unless different things are known of them."""
-    sums: dict[tuple[str, str, str, tuple[str, ...]], dict[str, float]] = defaultdict(lambda: defaultdict(int))
-    names = ("count", "self_ns", "flops", "xprof/flops_v2", "bytes_accessed")
-    for op_id, count, self_ns, flops, flops_v2, size in zip(
-        totals.op_ids.tolist(), *(totals[name].tolist() for name in names), strict=True
-    ):
+def _op_sums(profile: Profile, totals: Totals) -> Iterator[_OpSums]:
+    columns = (totals[name].tolist() for name in ("count", "self_ns", "flops", "xprof/flops_v2", "bytes_accessed"))
+    for op_id, count, self_ns, flops, flops_v2, size in zip(totals.op_ids.tolist(), *columns, strict=True):
         op = profile.op(op_id)
         costs = {
             "flops": max(flops, flops_v2) or op.flops * count,
@@ -134,23 +181,36 @@ def _rows(profile: Profile, totals: Totals, rates: Rates) -> list[ReportRow]:
             "optimal_ns": op.optimal_ns * count,
         }
         costs = {name: value for name, value in costs.items() if value}
-        # Elsewhere 0 means unknown; but a copy computes nothing, and XLA counts an op's flops along with its bytes.
-        if "bytes_accessed" in costs and (op.kind is Kind.COPY or op.xprof_row):
+        # Elsewhere 0 means unknown. But a copy computes nothing, and whoever counts an event's bytes counts its flops.
+        if "bytes_accessed" in costs and (op.kind is Kind.COPY or op.xprof_row or size):
             costs.setdefault("flops", 0)
-        row_sums = sums["/".join(op.scope), op.name, op.type_or_name, tuple(sorted(costs))]
-        for name, value in (costs | {"count": count, "self_ns": self_ns}).items():
-            row_sums[name] += value
+        yield _OpSums(op, count, self_ns, costs)
 
-    rows = []
-    for (scope, name, op_type, known), row_sums in sums.items():
-        row = ReportRow(scope=scope, name=name, type=op_type)
-        row.count, row.self_ns = (min(int(row_sums[field]), _MAX_UINT64) for field in ("count", "self_ns"))
-        for field in known:
-            setattr(row, field, float(row_sums[field]))
-        if rates.clock_ghz:
-            row.cycles = round(row.self_ns * rates.clock_ghz, 0)
-        seconds, row.bound = roofline(row_sums.get("flops"), row_sums.get("bytes_accessed"), rates)
-        if seconds is not None:
-            row.optimal_ns = seconds * 1e9
-        rows.append(row)
+
+def _rows(ops: Sequence[_OpSums], rates: Rates, *, is_host: bool) -> list[ReportRow]:
+    """Ops that differ only in their stacks share a row, unless different things are known of them."""
+    groups = defaultdict(list)
+    for one in ops:
+        groups[one.op.path, one.op.name, one.op.type_or_name, frozenset(one.costs)].append(one)
+    rows = [_row(members, rates, is_host=is_host) for members in groups.values()]
     return sorted(rows, key=lambda row: (-row.self_ns, row.scope, row.name, row.type))
+
+
+def _row(members: Sequence[_OpSums], rates: Rates, *, is_host: bool) -> ReportRow:
+    op = max(members, key=lambda one: one.self_ns).op
+    row = ReportRow(scope="/".join(op.scope), name=op.name, type=op.type_or_name)
+    row.count = min(sum(one.executions for one in members), _MAX_UINT64)
+    row.self_ns = min(sum(one.self_ns for one in members), _MAX_UINT64)
+    if rates.clock_ghz:
+        row.cycles = round(row.self_ns * rates.clock_ghz, 0)
+
+    costs: Counter[str] = Counter()
+    for one in members:
+        costs.update(one.costs)
+    for field, value in costs.items():
+        setattr(row, field, float(value))
+    seconds, row.bound = roofline(costs.get("flops"), costs.get("bytes_accessed"), rates)
+    if seconds is not None:
+        row.optimal_ns = seconds * 1e9
+    row.why_blank = why_blank(row, op, rates, is_host=is_host)
+    return row

@@ -3,9 +3,9 @@
 import heapq
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count, groupby
+from itertools import count, groupby, pairwise
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,7 +13,9 @@ import numpy as np
 from collector.formats.chrome import trace_json
 from collector.formats.chrome.trace_json import micros
 from collector.model.errors import InputError
+from collector.model.events import EventBatch
 from collector.model.history.steps import StepRows, worker_key
+from collector.model.intervals import Times
 from collector.model.ops import Kind, Op
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.recording import is_accelerator
@@ -22,7 +24,13 @@ from collector.model.tfprof.rules import producer
 from collector.proto.v1.query_pb2 import Coverage
 
 _FIGURES = ("flops", "bytes_accessed", "requested_bytes", "peak_bytes", "output_bytes")
+_WORDS = ("label", "details")
+_CRITICAL = "critical_path_ns"
 _STEPS_LANE = "steps"
+_NO_STEP = (0, -2)
+
+CriticalTimes = Callable[[Sequence[WorkerEvents]], Mapping[EventBatch, Times]]
+"""Gives each of one worker's events its time on the critical path."""
 
 
 @dataclass(slots=True)
@@ -43,67 +51,93 @@ class _Span:
     tid: int = 0
 
 
-def write_timeline(profile: Profile, out: BinaryIO, *, op_ids: Collection[int] | None = None) -> Coverage:
+def write_timeline(
+    profile: Profile, out: BinaryIO, *, op_ids: Collection[int] | None = None, critical: CriticalTimes | None = None
+) -> Coverage:
     """Writes `timeline_chunks`, and says which steps they hold."""
-    for chunk in timeline_chunks(profile, op_ids=op_ids):
+    for chunk in timeline_chunks(profile, op_ids=op_ids, critical=critical):
         out.write(chunk)
     return coverage_of_steps(profile, sorted({one.batch.step.number for one in profile.events if one.batch.step}))
 
 
-def timeline_chunks(profile: Profile, *, op_ids: Collection[int] | None = None) -> Iterator[bytes]:
+def timeline_chunks(
+    profile: Profile, *, op_ids: Collection[int] | None = None, critical: CriticalTimes | None = None
+) -> Iterator[bytes]:
     """The events of all ops, or of `op_ids`. Holds one worker's at a time. Raises at once where there are none."""
     if not profile.events:
         raise InputError(
             "the selection has no retained events for a timeline; only recent profiled steps keep theirs, "
             "and an OpMetricsDb has none"
         )
-    keys = {(worker_key(one.worker), one.stream, one.batch.step.ordinal) for one in profile.events if one.batch.step}
-    steps = profile.steps[(profile.steps["finished"] > 0) & (profile.steps["profiled"] > 0)]
-    steps = steps[np.array([key in keys for key in steps.step_keys()], bool)]
-    base_ns = min([*(one.batch.base_ns for one in profile.events), *steps["start_ns"].tolist()])
-    wanted = None if op_ids is None else set(op_ids)
-    return trace_json.document(_events(profile, steps, wanted, base_ns), base_ns)
+    writer = _Writer(profile, None if op_ids is None else set(op_ids), critical)
+    return trace_json.document(writer.events(), writer.base_ns)
 
 
-def _events(profile: Profile, steps: StepRows, wanted: set[int] | None, base_ns: int) -> Iterator[str]:
-    pids, flow_ids = count(1), count(1)
-    for worker, batches in groupby(sorted(profile.events, key=lambda one: one.worker), lambda one: one.worker):
-        spans = [span for one in batches for span in _op_spans(profile, one, wanted, base_ns)]
+class _Writer:
+    def __init__(self, profile: Profile, wanted: set[int] | None, critical: CriticalTimes | None) -> None:
+        self._profile = profile
+        self._wanted = wanted
+        self._critical = critical
+        self._steps = _steps_with_events(profile)
+        self._pids, self._arrow_ids = count(1), count(1)
+        self.base_ns = min([*(one.batch.base_ns for one in profile.events), *self._steps["start_ns"].tolist()])
+
+    def events(self) -> Iterator[str]:
+        ordered = sorted(self._profile.events, key=lambda one: one.worker)
+        for worker, own in groupby(ordered, lambda one: one.worker):
+            yield from self._of_worker(worker, list(own))
+
+    def _of_worker(self, worker: str, events: Sequence[WorkerEvents]) -> Iterator[str]:
+        critical_ns = self._critical(events) if self._critical else {}
+        spans = [span for one in events for span in self._op_spans(one, critical_ns.get(one.batch))]
         if not spans:
-            continue
-        devices = {span.device for span in spans}
-        first = min(devices, key=lambda device: (is_accelerator(device), device))
-        spans += _step_spans(steps[steps["worker"] == worker_key(worker)], first, base_ns)
+            return
+        first_device = min({span.device for span in spans}, key=lambda device: (is_accelerator(device), device))
+        spans += _step_spans(self._steps[self._steps["worker"] == worker_key(worker)], first_device, self.base_ns)
         spans.sort(key=lambda span: (span.device, span.op is not None, span.lane, span.start_ns, -span.end_ns))
         for device, members in groupby(spans, lambda span: span.device):
-            yield from _process(f"{worker} {device}", next(pids), list(members))
+            yield from _process(f"{worker} {device}", next(self._pids), list(members))
 
         by_step = defaultdict(list)
         for span in sorted(spans, key=lambda span: span.start_ns):
             by_step[span.step].append(span)
         for step in by_step.values():
-            for name, arrows in (("launch", _launches(step)), ("input", _graph_edges(step))):
-                for source, target in arrows:
-                    flow = f'"name":"{name}","cat":"{name}","id":{next(flow_ids)}'
-                    for phase, end in (('"s"', source), ('"f","bp":"e"', target)):
-                        yield f'{{"ph":{phase},{flow},"pid":{end.pid},"tid":{end.tid},"ts":{micros(end.start_ns)}}}'
+            for name, find_arrows in _ARROWS.items():
+                for source, target in find_arrows(step):
+                    yield from self._arrow(name, source, target)
+
+    def _arrow(self, name: str, source: _Span, target: _Span) -> Iterator[str]:
+        flow = f'"name":"{name}","cat":"{name}","id":{next(self._arrow_ids)}'
+        for phase, end in (('"s"', source), ('"f","bp":"e"', target)):
+            yield f'{{"ph":{phase},{flow},"pid":{end.pid},"tid":{end.tid},"ts":{micros(end.start_ns)}}}'
+
+    def _op_spans(self, events: WorkerEvents, critical_ns: Times | None) -> Iterator[_Span]:
+        batch = events.batch
+        step = (events.stream, batch.step.ordinal if batch.step else -1)
+        op_ids = [op_id for op_id in batch.op_ids.tolist() if self._wanted is None or op_id in self._wanted]
+        ops = {op_id: self._profile.op(op_id) for op_id in op_ids}
+        step_args = {"step": batch.step.number} if batch.step else {}
+        op_args = {op_id: _op_args(op) | step_args for op_id, op in ops.items()}
+
+        own_args: dict[str, list[Any]] = {name: batch.words(name) for name in _WORDS if name in batch.packed}
+        own_args |= {name: batch.column(name).tolist() for name in _FIGURES if name in batch.packed}
+        if critical_ns is not None:
+            own_args[_CRITICAL] = critical_ns.tolist()
+
+        columns = (batch.column(name).tolist() for name in ("start_ns", "duration_ns", "flow", "bytes_in_use"))
+        rows = zip(batch.op_id.tolist(), batch.words("lane"), *columns, strict=True)
+        for index, (op_id, lane, start_ns, duration_ns, flow, in_use) in enumerate(rows):
+            if op := ops.get(op_id):
+                args = {name: values[index] for name, values in own_args.items() if values[index]} | op_args[op_id]
+                lane = f"{lane} copies".lstrip() if op.kind is Kind.COPY else lane or "ops"
+                start_ns -= self.base_ns
+                yield _Span(op.name, op, batch.device, lane, start_ns, start_ns + duration_ns, args, step, flow, in_use)
 
 
-def _op_spans(profile: Profile, events: WorkerEvents, wanted: set[int] | None, base_ns: int) -> Iterator[_Span]:
-    batch = events.batch
-    step = (events.stream, batch.step.ordinal if batch.step else -1)
-    ops = {op_id: profile.op(op_id) for op_id in batch.op_ids.tolist() if wanted is None or op_id in wanted}
-    shared = {op_id: _op_args(op) | ({"step": batch.step.number} if batch.step else {}) for op_id, op in ops.items()}
-    extras: dict[str, list[Any]] = {name: batch.words(name) for name in ("label", "details") if name in batch.packed}
-    extras |= {name: batch.column(name).tolist() for name in _FIGURES if name in batch.packed}
-    columns = (batch.column(name).tolist() for name in ("start_ns", "duration_ns", "flow", "bytes_in_use"))
-    rows = zip(batch.op_id.tolist(), batch.words("lane"), *columns, strict=True)
-    for index, (op_id, lane, start_ns, duration_ns, flow, in_use) in enumerate(rows):
-        if op := ops.get(op_id):
-            args = {name: values[index] for name, values in extras.items() if values[index]} | shared[op_id]
-            lane = f"{lane} copies".lstrip() if op.kind is Kind.COPY else lane or "ops"
-            start_ns -= base_ns
-            yield _Span(op.name, op, batch.device, lane, start_ns, start_ns + duration_ns, args, step, flow, in_use)
+def _steps_with_events(profile: Profile) -> StepRows:
+    keys = {(worker_key(one.worker), one.stream, one.batch.step.ordinal) for one in profile.events if one.batch.step}
+    steps = profile.steps[(profile.steps["finished"] > 0) & (profile.steps["profiled"] > 0)]
+    return steps[np.array([key in keys for key in steps.step_keys()], bool)]
 
 
 def _op_args(op: Op) -> dict[str, Any]:
@@ -119,7 +153,8 @@ def _step_spans(steps: StepRows, device: str, base_ns: int) -> Iterator[_Span]:
     columns = (steps[name].tolist() for name in ("step", "start_ns", "finish_ns", "failed"))
     for number, start_ns, finish_ns, failed in zip(*columns, strict=True):
         args = {"step": number, "failed": bool(failed)}
-        yield _Span(f"step {number}", None, device, _STEPS_LANE, start_ns - base_ns, finish_ns - base_ns, args, (0, -2))
+        start_ns, finish_ns = start_ns - base_ns, finish_ns - base_ns
+        yield _Span(f"step {number}", None, device, _STEPS_LANE, start_ns, finish_ns, args, _NO_STEP)
 
 
 def _process(name: str, pid: int, spans: Sequence[_Span]) -> Iterator[str]:
@@ -179,3 +214,13 @@ def _graph_edges(step: Sequence[_Span]) -> Iterator[tuple[_Span, _Span]]:
             position = bisect_right(earlier, span.start_ns, key=lambda run: run.start_ns)
             if position and earlier[position - 1] is not span:
                 yield earlier[position - 1], span
+
+
+def _critical_crossings(step: Sequence[_Span]) -> Iterator[tuple[_Span, _Span]]:
+    """Along the critical path, wherever it goes over to another thread or stream."""
+    for earlier, later in pairwise(span for span in step if _CRITICAL in span.args):
+        if (earlier.device, earlier.lane) != (later.device, later.lane):
+            yield earlier, later
+
+
+_ARROWS = {"launch": _launches, "input": _graph_edges, "critical_path": _critical_crossings}

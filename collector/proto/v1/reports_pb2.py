@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from collector.proto.v1 import query_pb2 as collector_dot_proto_dot_v1_dot_query__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n collector/proto/v1/reports.proto\x12\x0eopcollector.v1\x1a\x1e\x63ollector/proto/v1/query.proto\"\xa9\x01\n\x05Rates\x12\x16\n\tclock_ghz\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\"\n\x15peak_flops_per_second\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\"\n\x15peak_bytes_per_second\x18\x03 \x01(\x01H\x02\x88\x01\x01\x42\x0c\n\n_clock_ghzB\x18\n\x16_peak_flops_per_secondB\x18\n\x16_peak_bytes_per_second\"\x86\x01\n\x10GetReportRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12*\n\x08selector\x18\x02 \x01(\x0b\x32\x18.opcollector.v1.Selector\x12$\n\x05rates\x18\x03 \x01(\x0b\x32\x15.opcollector.v1.Rates\x12\x13\n\x0b\x61\x63\x63\x65lerator\x18\x04 \x01(\t\"p\n\x11GetReportResponse\x12/\n\x08sections\x18\x01 \x03(\x0b\x32\x1d.opcollector.v1.ReportSection\x12*\n\x08\x63overage\x18\x02 \x01(\x0b\x32\x18.opcollector.v1.Coverage\"\xe8\x01\n\rReportSection\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x63ores\x18\x02 \x01(\x04\x12$\n\x05rates\x18\x03 \x01(\x0b\x32\x15.opcollector.v1.Rates\x12;\n\x07sources\x18\x04 \x03(\x0b\x32*.opcollector.v1.ReportSection.SourcesEntry\x12\'\n\x04rows\x18\x05 \x03(\x0b\x32\x19.opcollector.v1.ReportRow\x1a.\n\x0cSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xad\x02\n\tReportRow\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04type\x18\x03 \x01(\t\x12\r\n\x05\x63ount\x18\x04 \x01(\x04\x12\x0f\n\x07self_ns\x18\x05 \x01(\x04\x12\x13\n\x06\x63ycles\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05\x66lops\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x1c\n\x0ftranscendentals\x18\x08 \x01(\x01H\x02\x88\x01\x01\x12\x1b\n\x0e\x62ytes_accessed\x18\t \x01(\x01H\x03\x88\x01\x01\x12\x17\n\noptimal_ns\x18\n \x01(\x01H\x04\x88\x01\x01\x12\r\n\x05\x62ound\x18\x0b \x01(\tB\t\n\x07_cyclesB\x08\n\x06_flopsB\x12\n\x10_transcendentalsB\x11\n\x0f_bytes_accessedB\r\n\x0b_optimal_ns\"M\n\x12\x45xportPprofRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12*\n\x08selector\x18\x02 \x01(\x0b\x32\x18.opcollector.v1.Selector\"`\n\x15\x45xportTimelineRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12*\n\x08selector\x18\x02 \x01(\x0b\x32\x18.opcollector.v1.Selector\x12\x0e\n\x06op_ids\x18\x03 \x03(\x06\x32\xf9\x01\n\x07Reports\x12P\n\tGetReport\x12 .opcollector.v1.GetReportRequest\x1a!.opcollector.v1.GetReportResponse\x12J\n\x0b\x45xportPprof\x12\".opcollector.v1.ExportPprofRequest\x1a\x15.opcollector.v1.Chunk0\x01\x12P\n\x0e\x45xportTimeline\x12%.opcollector.v1.ExportTimelineRequest\x1a\x15.opcollector.v1.Chunk0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n collector/proto/v1/reports.proto\x12\x0eopcollector.v1\x1a\x1e\x63ollector/proto/v1/query.proto\"\xa9\x01\n\x05Rates\x12\x16\n\tclock_ghz\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\"\n\x15peak_flops_per_second\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\"\n\x15peak_bytes_per_second\x18\x03 \x01(\x01H\x02\x88\x01\x01\x42\x0c\n\n_clock_ghzB\x18\n\x16_peak_flops_per_secondB\x18\n\x16_peak_bytes_per_second\"\x86\x01\n\x10GetReportRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12*\n\x08selector\x18\x02 \x01(\x0b\x32\x18.opcollector.v1.Selector\x12$\n\x05rates\x18\x03 \x01(\x0b\x32\x15.opcollector.v1.Rates\x12\x13\n\x0b\x61\x63\x63\x65lerator\x18\x04 \x01(\t\"p\n\x11GetReportResponse\x12/\n\x08sections\x18\x01 \x03(\x0b\x32\x1d.opcollector.v1.ReportSection\x12*\n\x08\x63overage\x18\x02 \x01(\x0b\x32\x18.opcollector.v1.Coverage\"\x80\x03\n\rReportSection\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x63ores\x18\x02 \x01(\x04\x12$\n\x05rates\x18\x03 \x01(\x0b\x32\x15.opcollector.v1.Rates\x12;\n\x07sources\x18\x04 \x03(\x0b\x32*.opcollector.v1.ReportSection.SourcesEntry\x12\'\n\x04rows\x18\x05 \x03(\x0b\x32\x19.opcollector.v1.ReportRow\x12\x1a\n\rcovered_share\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x1d\n\x10\x66lops_per_second\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x1e\n\x11\x66lops_utilization\x18\x08 \x01(\x01H\x02\x88\x01\x01\x1a.\n\x0cSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x10\n\x0e_covered_shareB\x13\n\x11_flops_per_secondB\x14\n\x12_flops_utilization\"\xc0\x02\n\tReportRow\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04type\x18\x03 \x01(\t\x12\r\n\x05\x63ount\x18\x04 \x01(\x04\x12\x0f\n\x07self_ns\x18\x05 \x01(\x04\x12\x13\n\x06\x63ycles\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05\x66lops\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x1c\n\x0ftranscendentals\x18\x08 \x01(\x01H\x02\x88\x01\x01\x12\x1b\n\x0e\x62ytes_accessed\x18\t \x01(\x01H\x03\x88\x01\x01\x12\x17\n\noptimal_ns\x18\n \x01(\x01H\x04\x88\x01\x01\x12\r\n\x05\x62ound\x18\x0b \x01(\t\x12\x11\n\twhy_blank\x18\x0c \x01(\tB\t\n\x07_cyclesB\x08\n\x06_flopsB\x12\n\x10_transcendentalsB\x11\n\x0f_bytes_accessedB\r\n\x0b_optimal_ns\"M\n\x12\x45xportPprofRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12*\n\x08selector\x18\x02 \x01(\x0b\x32\x18.opcollector.v1.Selector\"`\n\x15\x45xportTimelineRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12*\n\x08selector\x18\x02 \x01(\x0b\x32\x18.opcollector.v1.Selector\x12\x0e\n\x06op_ids\x18\x03 \x03(\x06\x32\xf9\x01\n\x07Reports\x12P\n\tGetReport\x12 .opcollector.v1.GetReportRequest\x1a!.opcollector.v1.GetReportResponse\x12J\n\x0b\x45xportPprof\x12\".opcollector.v1.ExportPprofRequest\x1a\x15.opcollector.v1.Chunk0\x01\x12P\n\x0e\x45xportTimeline\x12%.opcollector.v1.ExportTimelineRequest\x1a\x15.opcollector.v1.Chunk0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -31,15 +31,15 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GETREPORTRESPONSE']._serialized_start=393
   _globals['_GETREPORTRESPONSE']._serialized_end=505
   _globals['_REPORTSECTION']._serialized_start=508
-  _globals['_REPORTSECTION']._serialized_end=740
-  _globals['_REPORTSECTION_SOURCESENTRY']._serialized_start=694
-  _globals['_REPORTSECTION_SOURCESENTRY']._serialized_end=740
-  _globals['_REPORTROW']._serialized_start=743
-  _globals['_REPORTROW']._serialized_end=1044
-  _globals['_EXPORTPPROFREQUEST']._serialized_start=1046
-  _globals['_EXPORTPPROFREQUEST']._serialized_end=1123
-  _globals['_EXPORTTIMELINEREQUEST']._serialized_start=1125
-  _globals['_EXPORTTIMELINEREQUEST']._serialized_end=1221
-  _globals['_REPORTS']._serialized_start=1224
-  _globals['_REPORTS']._serialized_end=1473
+  _globals['_REPORTSECTION']._serialized_end=892
+  _globals['_REPORTSECTION_SOURCESENTRY']._serialized_start=785
+  _globals['_REPORTSECTION_SOURCESENTRY']._serialized_end=831
+  _globals['_REPORTROW']._serialized_start=895
+  _globals['_REPORTROW']._serialized_end=1215
+  _globals['_EXPORTPPROFREQUEST']._serialized_start=1217
+  _globals['_EXPORTPPROFREQUEST']._serialized_end=1294
+  _globals['_EXPORTTIMELINEREQUEST']._serialized_start=1296
+  _globals['_EXPORTTIMELINEREQUEST']._serialized_end=1392
+  _globals['_REPORTS']._serialized_start=1395
+  _globals['_REPORTS']._serialized_end=1644
 # @@protoc_insertion_point(module_scope)

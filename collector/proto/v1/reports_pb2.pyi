@@ -125,9 +125,20 @@ class ReportSection(google.protobuf.message.Message):
     RATES_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
+    COVERED_SHARE_FIELD_NUMBER: builtins.int
+    FLOPS_PER_SECOND_FIELD_NUMBER: builtins.int
+    FLOPS_UTILIZATION_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Their model, or else their devices."""
     cores: builtins.int
+    covered_share: builtins.float
+    """The share of the compute ops' time in which their flops or bytes are known, from 0 to 1. Absent without such ops.
+    Annotations do not count.
+    """
+    flops_per_second: builtins.float
+    """The known flops of one core over the steps' whole time, idle time included. It needs retained events."""
+    flops_utilization: builtins.float
+    """Model flops utilization: that rate as a share of the peak."""
     @property
     def rates(self) -> global___Rates: ...
     @property
@@ -146,9 +157,18 @@ class ReportSection(google.protobuf.message.Message):
         rates: global___Rates | None = ...,
         sources: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         rows: collections.abc.Iterable[global___ReportRow] | None = ...,
+        covered_share: builtins.float | None = ...,
+        flops_per_second: builtins.float | None = ...,
+        flops_utilization: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["rates", b"rates"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cores", b"cores", "name", b"name", "rates", b"rates", "rows", b"rows", "sources", b"sources"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_covered_share", b"_covered_share", "_flops_per_second", b"_flops_per_second", "_flops_utilization", b"_flops_utilization", "covered_share", b"covered_share", "flops_per_second", b"flops_per_second", "flops_utilization", b"flops_utilization", "rates", b"rates"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_covered_share", b"_covered_share", "_flops_per_second", b"_flops_per_second", "_flops_utilization", b"_flops_utilization", "cores", b"cores", "covered_share", b"covered_share", "flops_per_second", b"flops_per_second", "flops_utilization", b"flops_utilization", "name", b"name", "rates", b"rates", "rows", b"rows", "sources", b"sources"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_covered_share", b"_covered_share"]) -> typing.Literal["covered_share"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_flops_per_second", b"_flops_per_second"]) -> typing.Literal["flops_per_second"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_flops_utilization", b"_flops_utilization"]) -> typing.Literal["flops_utilization"] | None: ...
 
 global___ReportSection = ReportSection
 
@@ -169,6 +189,7 @@ class ReportRow(google.protobuf.message.Message):
     BYTES_ACCESSED_FIELD_NUMBER: builtins.int
     OPTIMAL_NS_FIELD_NUMBER: builtins.int
     BOUND_FIELD_NUMBER: builtins.int
+    WHY_BLANK_FIELD_NUMBER: builtins.int
     scope: builtins.str
     """Segments joined by "/"."""
     name: builtins.str
@@ -184,6 +205,8 @@ class ReportRow(google.protobuf.message.Message):
     """The roofline's time where a peak is known, else what the op's definition states."""
     bound: builtins.str
     """"compute" or "memory": which peak sets the optimal time. Empty unless both sides are known."""
+    why_blank: builtins.str
+    """Why `bound` is empty, for people."""
     def __init__(
         self,
         *,
@@ -198,9 +221,10 @@ class ReportRow(google.protobuf.message.Message):
         bytes_accessed: builtins.float | None = ...,
         optimal_ns: builtins.float | None = ...,
         bound: builtins.str = ...,
+        why_blank: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_bytes_accessed", b"_bytes_accessed", "_cycles", b"_cycles", "_flops", b"_flops", "_optimal_ns", b"_optimal_ns", "_transcendentals", b"_transcendentals", "bytes_accessed", b"bytes_accessed", "cycles", b"cycles", "flops", b"flops", "optimal_ns", b"optimal_ns", "transcendentals", b"transcendentals"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bytes_accessed", b"_bytes_accessed", "_cycles", b"_cycles", "_flops", b"_flops", "_optimal_ns", b"_optimal_ns", "_transcendentals", b"_transcendentals", "bound", b"bound", "bytes_accessed", b"bytes_accessed", "count", b"count", "cycles", b"cycles", "flops", b"flops", "name", b"name", "optimal_ns", b"optimal_ns", "scope", b"scope", "self_ns", b"self_ns", "transcendentals", b"transcendentals", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_bytes_accessed", b"_bytes_accessed", "_cycles", b"_cycles", "_flops", b"_flops", "_optimal_ns", b"_optimal_ns", "_transcendentals", b"_transcendentals", "bound", b"bound", "bytes_accessed", b"bytes_accessed", "count", b"count", "cycles", b"cycles", "flops", b"flops", "name", b"name", "optimal_ns", b"optimal_ns", "scope", b"scope", "self_ns", b"self_ns", "transcendentals", b"transcendentals", "type", b"type", "why_blank", b"why_blank"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_bytes_accessed", b"_bytes_accessed"]) -> typing.Literal["bytes_accessed"] | None: ...
     @typing.overload

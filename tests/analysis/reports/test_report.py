@@ -48,6 +48,7 @@ def test_without_rates_nothing_is_guessed():
     (section,) = sections(worker(model="NVIDIA H100 NVL"))
     assert section.rates == Rates()
     assert section.rows[0] == ReportRow(
+        why_blank="the core's peak rates are unknown",
         scope="net",
         name="mm",
         type="MatMul",

@@ -1,0 +1,69 @@
+"""How much of a trace the roofline covers, why the rest is blank, and the model flops utilization."""
+
+from dataclasses import replace
+
+import pytest
+
+from collector.fold.builder import profile_of
+from collector.model.events import StepId
+from collector.model.ops import Op
+from collector.model.recording import Step
+from collector.queries.report import REPORT
+from tests.analysis.device_time.made_up import call, kernel, launched, profile_from
+from tests.daemons import run_cli
+from tests.formats.trace_files import op, read, step
+from tests.queries.asking import ask
+from tests.recordings import steps
+
+RATES = {"peak_flops_per_second": 1e9, "peak_bytes_per_second": 1e9}
+
+
+def with_shapes(name, at, runs):
+    shapes = {"Input Dims": [[10, 10], [10, 10]], "Input type": ["float"] * 2}
+    return [op(name, at, 10, **shapes), call("cudaLaunchKernel", at + 5, 5, at), kernel(f"of {name}", *runs, at)]
+
+
+@pytest.mark.parametrize("name", ["mi300_resnet", "h100_bert", "cpu_with_stacks"])
+def test_nine_tenths_of_the_compute_time_are_covered(traces, name):
+    section = ask(REPORT, read(traces / f"pytorch/{name}.json.gz")[0], rates=RATES).sections[0]
+    assert section.covered_share >= 0.9
+    assert all(bool(row.bound) != bool(row.why_blank) for row in section.rows)
+
+
+def test_a_blank_says_why():
+    profile = profile_from(
+        *with_shapes("aten::mm", 100, (200, 60)),
+        *with_shapes("custom::op", 110, (300, 20)),
+        *launched("shapeless", at=120, runs=(400, 410), by="aten::add"),
+        *(kernel("unlaunched", 500, 10), kernel("ncclKernel_AllReduce", 600, 900)),
+    )
+    section = ask(REPORT, profile, rates=RATES).sections[0]
+    assert section.covered_share == 0.6
+    assert {row.name: row.why_blank.partition(":")[0] for row in section.rows} == {
+        "of aten::mm": "",
+        "of custom::op": "there is no formula for custom",
+        "shapeless": "the trace has no shapes for aten",
+        "unlaunched": "no op launched it",
+        "ncclKernel_AllReduce": "a collective",
+    }
+    assert "peak rates are unknown" in ask(REPORT, profile).sections[0].rows[1].why_blank
+
+
+def test_utilization_counts_idle_time_and_what_ran_after_the_last_step():
+    profile = profile_from(step(1, 100, 500), *with_shapes("aten::mm", 100, (1000, 100)))
+    section = ask(REPORT, profile, rates=RATES).sections[0]
+    assert section.flops_utilization == pytest.approx(2000 / 600e-6 / 1e9)
+
+
+def test_a_live_run_s_utilization_goes_by_the_steps_that_were_not_profiled():
+    profiled = steps([0], {Op("dot", flops=5000): 700}, device="gpu:0", step_ns=10**6)
+    usual = [Step(StepId(n, n), n * 10**6, n * 10**6 + 8000, vitals={"between_ns": 2000}) for n in (1, 2, 3)]
+    profile = profile_of([replace(profiled, steps=[*profiled.steps, *usual])])
+    assert ask(REPORT, profile, rates=RATES).sections[0].flops_utilization == pytest.approx(0.5)
+
+
+def test_the_text_has_them(traces):
+    text = run_cli("report", "--from", traces / "pytorch/h100_bert.json.gz").stdout
+    assert "model flops utilization: 0.19%" in text
+    assert "known for 100.0% of the compute time" in text
+    assert "no verdict for" in text
