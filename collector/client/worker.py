@@ -82,7 +82,7 @@ class Client:
         self.layers = layers_without(disable)
         self._route = Route(self.server, credentials or Credentials.from_environment(), run, self.worker)
         keep_grpc_loaded(self.server, self._route.credentials)
-        self._profile_every = profile_every
+        self.profile_every = profile_every
         self._buffer_bytes = buffer_bytes
         self._exit_timeout = exit_timeout
         self._follow(RunSettings())
@@ -313,8 +313,8 @@ class Client:
         return True
 
     def _follow(self, settings: RunSettings) -> None:
-        if self._profile_every:
-            settings = replace(settings, profile_every=self._profile_every)
+        if self.profile_every:
+            settings = replace(settings, profile_every=self.profile_every)
         self._settings = settings
 
     def _new_stream(self, first_number: int, parent_file: Path | None) -> None:

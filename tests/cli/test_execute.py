@@ -8,8 +8,6 @@ import pytest
 
 from tests.daemons import COMMAND, environment
 
-# Stands in for torch where only the moment of attaching matters.
-OPTIMIZER = "class Optimizer:\n    def __init__(self):\n        print('made')\n"
 
 
 def execute(*command, env=None, **options):
@@ -27,14 +25,14 @@ def test_a_signal_ends_the_command_as_it_would_without_us(number):
     assert execute("sh", "-c", f"kill -{number.value} $$; echo survived").returncode == -number
 
 
-def test_a_python_with_no_optimizer_loads_nothing_and_keeps_its_path():
+def test_a_python_without_torch_loads_nothing_and_keeps_its_path():
     script = "import sys; print(sys.path, [name for name in sys.modules if name.startswith(('collector', 'grpc'))])"
     alone = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment())
     done = execute(sys.executable, "-c", script)
     assert (done.stdout, done.stderr) == (alone.stdout, "")
 
 
-def test_a_script_that_uses_torch_and_makes_no_optimizer_is_told_so(tmp_path):
+def test_a_script_that_uses_torch_and_calls_no_model_is_told_so(tmp_path):
     (tmp_path / "torch.py").touch()
     (tmp_path / "infer.py").write_text("import torch\n")
     done = execute(sys.executable, tmp_path / "infer.py")
@@ -50,12 +48,11 @@ def test_the_users_sitecustomize_runs_once_and_is_the_one_to_import(tmp_path):
 
 
 def test_a_script_with_a_collector_module_of_its_own_runs_with_one_warning(tmp_path):
-    (tmp_path / "torch/optim").mkdir(parents=True)
-    (tmp_path / "torch/optim/optimizer.py").write_text(OPTIMIZER)
+    (tmp_path / "torch.py").write_text("nn = None\n")  # only the moment of attaching matters
     (tmp_path / "collector.py").write_text("print('their collector')\n")
-    (tmp_path / "train.py").write_text("from torch.optim.optimizer import Optimizer\nOptimizer(), Optimizer()\n")
+    (tmp_path / "train.py").write_text("import torch\nprint('trained')\n")
     done = execute(sys.executable, tmp_path / "train.py")
-    assert (done.stdout, done.returncode) == ("made\nmade\n", 0)
+    assert (done.stdout, done.returncode) == ("trained\n", 0)
     assert done.stderr.count("\n") == 1
     assert "collector.py hides opcollector's package" in done.stderr
 

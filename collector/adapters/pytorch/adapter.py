@@ -1,33 +1,38 @@
-"""`TorchAdapter`: reports every step of a PyTorch job, and the ops of those that the run samples."""
+"""`TorchAdapter`: reports every step of a PyTorch job with its vitals, and the ops of those that the run samples."""
 
 import atexit
-import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, ClassVar, NamedTuple
+from contextlib import contextmanager
+from dataclasses import replace
+from enum import Enum, auto
+from typing import Any, ClassVar
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from collector.adapters.pytorch.optimizers import LeadOptimizer
-from collector.adapters.pytorch.recorder import recorder
-from collector.adapters.pytorch.session import Session, may_switch, wait_for_gpus
-from collector.client.notices import warn_once
-from collector.client.spans import now_ns
+from collector.adapters.pytorch import private
+from collector.adapters.pytorch.device import Device
+from collector.adapters.pytorch.hooks import install, loaders, modules, trainers, watch
+from collector.adapters.pytorch.hooks.optimizers import LeadOptimizer
+from collector.adapters.pytorch.hooks.wrapping import Finish, shielded
+from collector.adapters.pytorch.ops.kernels import KernelTracing
+from collector.adapters.pytorch.ops.recorder import may_switch, recorder
+from collector.adapters.pytorch.ops.tracer import TorchTracer
+from collector.adapters.pytorch.peers import Peers
+from collector.adapters.sampled_steps import SampledSteps
 from collector.client.worker import Client
 from collector.model.errors import InputError
-
-# A profiled step is abandoned once it has worked for this many times the step before, and at least this long.
-_LIMIT_IN_STEPS, _LEAST_LIMIT_S = 10, 2.0
+from collector.model.worker_info import WorkerInfo
 
 
-class _OpenStep(NamedTuple):
-    number: int
-    start_ns: int
-    session: Session | None
-    starting_ns: int  # what it took to start the session
+class Mode(Enum):
+    """What makes a step."""
+
+    OPTIMIZERS = auto()
+    MODEL_CALLS = auto()
+    BLOCKS = auto()
+    CLOSED = auto()
 
 
 class TorchAdapter:
@@ -42,18 +47,36 @@ class TorchAdapter:
     def __init__(self, client: Client, *, first_step: int = 0) -> None:
         if first_step < 0:
             raise InputError(f"first_step is {first_step}; use 0 or more")
+        self._attach(client, Mode.OPTIMIZERS, first_step)
+        self.work_begins()
+
+    def _attach(self, client: Client, mode: Mode, first_step: int) -> None:
         if TorchAdapter._latest is not None:
             TorchAdapter._latest.close()
         TorchAdapter._latest = self
-        self._client, self._recorder, self._lead = client, recorder(), LeadOptimizer()
-        self._closed = False
-        self._next_number, self._numbering = first_step, threading.Lock()
-        self._last_ns = self._last_unprofiled_ns = 0  # durations of steps
+        install.install()
+
+        self._client = client
+        self._mode = mode
+        self._next_number = first_step
+        self._numbering = threading.Lock()
+        self._lead = LeadOptimizer()
+        self._recorder = recorder()
+        self._kernels = KernelTracing(client, torch.version.cuda)
+        self._peers = Peers()
+        self._implicit: SampledSteps | None = None  # the step that the next optimizer ends
+        self._spare: list[SampledSteps] = []  # one for each step that has been open at the same time
+        self._in_model_call = threading.Lock()
         self._earlier_error = getattr(sys, "last_value", None)
-        # A hook of all optimizers, since the script may make them later. `torch.compile` must not trace it.
-        self._hook = register_optimizer_step_post_hook(torch.compiler.disable(self._after_optimizer))
+
+        self._watch = watch.Watch(self, client.meter, Device(client))
+        watch.current = self._watch
+        watch.attach = None
+        loaders.sample_at(client.monitor.loader_address)
+        client.monitor.add_describer(self._peers.describe)
+        client.monitor.add_describer(_add_lost_parts)
+        client.monitor.add_progress(self._peers.progress)
         atexit.register(self._close_at_exit)
-        self._implicit: _OpenStep | None = self._begin(first_step)
 
     def __enter__(self) -> "TorchAdapter":
         return self
@@ -69,14 +92,12 @@ class TorchAdapter:
         """
         if number is not None and number < 0:
             raise InputError(f"the step number {number} is negative")
-        if self._closed:
+        if self._mode is Mode.CLOSED:
             yield
             return
-        with self._numbering:
-            self._leave_optimizers(None)
-            number = self._next_number if number is None else int(number)
-            self._next_number = number + 1
-        step = self._begin(number)
+        self._mode = Mode.BLOCKS
+        self._leave_implicit(None)
+        step = self._begin(self._take_number(number))
         try:
             yield
         except BaseException as error:
@@ -88,97 +109,128 @@ class TorchAdapter:
         """Stops following. What ran since the last `optimizer.step()` is no step, and is not reported."""
         self._close(None)
 
-    def _close(self, error: BaseException | None) -> None:
-        if self._closed:
+    # What the hooks call.
+
+    @property
+    def follows_optimizers(self) -> bool:
+        return self._mode is Mode.OPTIMIZERS
+
+    def work_begins(self) -> None:
+        if self._implicit is None and self._mode is Mode.OPTIMIZERS:
+            counted = trainers.global_step()
+            if counted is not None:
+                self._next_number = counted
+            self._implicit = self._begin(self._next_number)
+
+    def model_called(self) -> Finish | None:
+        if self._mode is not Mode.MODEL_CALLS:
+            if self._watch.is_on_steps_thread():
+                self.work_begins()
+            return None
+        # Vitals belong to one step at a time, so a call that overlaps another is no step.
+        if not self._in_model_call.acquire(blocking=False):
+            return None
+        try:
+            return shielded(self._end_model_call, self._begin(self._take_number(None)))
+        except BaseException:
+            self._in_model_call.release()
+            raise
+
+    def optimizer_made(self) -> None:
+        """Changes nothing here, since the script has chosen what a step is."""
+
+    def resume_at(self, number: int) -> None:
+        """Changes nothing here, since the script has chosen `first_step`."""
+
+    def optimizer_stepped(self, optimizer: Any) -> None:
+        step = self._implicit
+        if step is None or not may_switch() or not self._lead.ends_step(optimizer):
             return
-        self._closed = True
+        counted = trainers.global_step()
+        if counted is not None:
+            self._renumber(counted)
+        # After Ctrl-C in these lines, the job's next work begins the next step.
+        self._implicit = None
+        self._next_number += 1
+        self._end(step, None)
+        self._implicit = self._begin(self._next_number)
+
+    def _end_model_call(self, step: SampledSteps, error: BaseException | None) -> None:
+        try:
+            self._end(step, error)
+        finally:
+            self._in_model_call.release()
+
+    def _take_number(self, number: int | None) -> int:
+        with self._numbering:
+            taken = self._next_number if number is None else int(number)
+            self._next_number = taken + 1
+        return taken
+
+    def _renumber(self, number: int) -> None:
+        self._next_number = number
+        if self._implicit is not None:
+            self._implicit.renumber(number)
+
+    def _begin(self, number: int) -> SampledSteps:
+        try:
+            step = self._spare.pop()
+        except IndexError:
+            tracer = TorchTracer(self._client, self._recorder, self._kernels, self._watch.device)
+            step = SampledSteps(self._client, tracer)
+        self._watch.thread = threading.get_ident()
+        self._refresh_peers()
+        try:
+            step.begin(number)
+        except BaseException:  # Ctrl-C, or another signal's handler
+            self._recorder.stop_here()
+            raise
+        self._watch.device.begin_step()
+        return step
+
+    def _end(self, step: SampledSteps, error: BaseException | None) -> None:
+        try:
+            self._watch.end_step()
+            modules.forget_open_calls()
+            self._watch.device.end_step()
+            step.end(error)
+        except BaseException:
+            self._recorder.stop_here()
+            raise
+        self._kernels.step_ended()
+        self._spare.append(step)
+
+    def _refresh_peers(self) -> None:
+        if self._peers.refresh():
+            self._watch.time_every_step()
+
+    def _leave_implicit(self, error: BaseException | None) -> None:
+        with self._numbering:
+            step, self._implicit = self._implicit, None
+        if step is None:
+            return
+        if error is None:
+            step.abandon()
+        else:
+            self._end(step, error)
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._mode is Mode.CLOSED:
+            return
+        self._mode = Mode.CLOSED
         atexit.unregister(self._close_at_exit)
-        self._leave_optimizers(error)
+        self._refresh_peers()
+        self._leave_implicit(error)
         self._recorder.stop_here()
+        self._watch.end_step()
+        self._watch.device.read_finished()
+        watch.current = None
+        loaders.sample_at("")
 
     def _close_at_exit(self) -> None:
         error = getattr(sys, "last_value", None)  # set when an exception ends the script
         self._close(None if error is self._earlier_error else error)
 
-    def _leave_optimizers(self, error: BaseException | None) -> None:
-        step, self._implicit = self._implicit, None
-        if step is None:
-            return
-        self._hook.remove()
-        if error is not None:
-            self._end(step, error)
-        elif step.session is not None:
-            self._recorder.stop(step.session)
 
-    def _after_optimizer(self, optimizer: Any, _args: object, _kwargs: object) -> None:
-        step = self._implicit
-        if step is None or not may_switch() or not self._lead.ends_step(optimizer):
-            return
-        with self._numbering:
-            number = self._next_number = self._next_number + 1
-        try:
-            self._end(step, None)
-            self._implicit = self._begin(number)
-        except BaseException:  # Ctrl-C, or another signal's handler. The script goes on or fails in the next step
-            self._recorder.stop_here()
-            self._implicit = _OpenStep(number, now_ns(), None, 0)
-            raise
-
-    def _begin(self, number: int) -> _OpenStep:
-        if not self._client.should_profile(number):
-            return _OpenStep(number, now_ns(), None, 0)
-        before_ns, session = now_ns(), None
-        try:
-            session = self._recorder.start(max(_LEAST_LIMIT_S, _LIMIT_IN_STEPS * self._last_ns / 1e9))
-        except BaseException as trouble:
-            self._give_up_profile(trouble)
-        start_ns = now_ns()
-        return _OpenStep(number, start_ns, session, start_ns - before_ns)
-
-    def _end(self, step: _OpenStep, error: BaseException | None) -> None:
-        finish_ns, recording, overhead_ns = now_ns(), None, 0
-        if step.session is None:
-            self._last_unprofiled_ns = finish_ns - step.start_ns
-        else:
-            # Reading here, between two steps, keeps its cost out of both. In the background it would hold the GIL
-            # for just as long, in the middle of the next step.
-            try:
-                try:
-                    wait_for_gpus()
-                finally:
-                    finish_ns = now_ns()
-                    whole = self._recorder.stop(step.session)
-                recording = step.session.read() if whole else None
-            except BaseException as trouble:
-                self._give_up_profile(trouble)
-            overhead_ns = self._overhead_ns(step, finish_ns)
-        self._last_ns = finish_ns - step.start_ns
-        self._client.report_step(
-            step.number, step.start_ns, finish_ns, recording=recording, overhead_ns=overhead_ns, error=error
-        )
-
-    def _overhead_ns(self, step: _OpenStep, finish_ns: int) -> int:
-        """The time before and after the step, and by how much it outlasted the last one that was not profiled."""
-        around_ns = step.starting_ns + now_ns() - finish_ns
-        excess_ns = finish_ns - step.start_ns - self._last_unprofiled_ns if self._last_unprofiled_ns else 0
-        # Recording an op costs less than reading it, so any more than that is the step's own doing.
-        return around_ns + min(max(excess_ns, 0), around_ns)
-
-    def _give_up_profile(self, error: BaseException) -> None:
-        """A full disk, or a torch that works differently, must not end the job. Ctrl-C passes through."""
-        with suppress(Exception):
-            self._recorder.stop_here()
-        if not isinstance(error, Exception):
-            raise error
-        warn_once("torch", f"a step is reported without its ops: {type(error).__name__}: {error}")
-
-
-def attach_unless_attached() -> None:
-    """For `opcollector exec`, which passes its options in the environment."""
-    if TorchAdapter._latest is not None:
-        return
-    # `torch.multiprocessing.spawn` sets no variable, and under Slurm all the processes of a node share one.
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    worker = os.environ.get("OPCOLLECTOR_WORKER") or (f"rank-{torch.distributed.get_rank()}" if distributed else None)
-    profile_every = int(os.environ["OPCOLLECTOR_EXEC_PROFILE_EVERY"])
-    TorchAdapter(Client(run=os.environ["OPCOLLECTOR_EXEC_RUN"], worker=worker, profile_every=profile_every))
+def _add_lost_parts(info: WorkerInfo) -> WorkerInfo:
+    return replace(info, warnings=tuple(dict.fromkeys((*info.warnings, *private.lost.values()))))

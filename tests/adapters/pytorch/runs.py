@@ -1,11 +1,14 @@
 """What the PyTorch tests share: commands under `opcollector exec`, and what the daemon holds of a run."""
 
 import io
-from collections import Counter
+import json
+import statistics
+import subprocess
+from collections import Counter, defaultdict
 
 from collector import QueryClient
 from collector.formats.tfprof.snapshot import read_snapshot
-from tests.daemons import COMMAND
+from tests.daemons import COMMAND, environment
 
 
 def under_exec(address, run, *command, profile_every=1):
@@ -35,3 +38,31 @@ def counts_by_step(daemon, run, op_type):
         for events in recording.events:
             counts[recording.worker][events.step.number] += sum(op in wanted for op in events.op_id.tolist())
     return {worker: dict(steps) for worker, steps in counts.items()}
+
+
+def steps_of(daemon, run):
+    """For each worker, its steps in order: the vitals, with `step`, `profiled` and `duration_ns`."""
+    workers = defaultdict(list)
+    with QueryClient(daemon.address) as queries:
+        for row in queries.steps(run).rows:
+            own = {"step": row.step, "profiled": row.profiled, "duration_ns": row.duration_ns}
+            workers[row.worker].append({**row.vitals, **own})
+    return dict(workers)
+
+
+def median_ms(steps, vital):
+    return statistics.median(step[vital] for step in steps) / 1e6
+
+
+def run_cases(python, script, daemon, folder, *cases, profile_every=None, env=None):
+    """Runs cases of a script under `exec`, each as a run of its name. See cases.py."""
+    command = under_exec(daemon.address, "cases", python, script, folder, *cases, profile_every=profile_every)
+    env = environment({"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **(env or {})})
+    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=550, cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def noted(folder, case, rank=0):
+    """What a case's function returned."""
+    return json.loads((folder / f"{case}-{rank}.json").read_text())

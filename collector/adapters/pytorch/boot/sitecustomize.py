@@ -1,13 +1,12 @@
 """Runs at the start of each Python under `opcollector exec`, which puts this folder first on PYTHONPATH.
 
 That includes launchers, DataLoader workers and Pythons of other environments. So this file needs only the standard
-library, and loads nothing more until the process makes an optimizer.
+library, and loads nothing more until the process imports torch.
 """
 
 from __future__ import annotations
 
 import atexit
-import functools
 import importlib.util
 import os
 import sys
@@ -18,20 +17,26 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-class _OptimizerFinder:
-    """Lets torch's optimizer module load as usual, and then wraps its constructor."""
+class _TorchFinder:
+    """Lets torch load as usual, and then installs the hooks."""
+
+    def __init__(self) -> None:
+        self._is_searching = False
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name != "torch.optim.optimizer":
+        if name != "torch" or self._is_searching:
             return None
-        sys.meta_path.remove(self)
-        spec = importlib.util.find_spec(name)
-        if spec is not None:
-            spec.loader = _OptimizerLoader(spec.loader)  # type: ignore[assignment]
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _TorchLoader(spec.loader)  # type: ignore[assignment]
         return spec
 
 
-class _OptimizerLoader:
+class _TorchLoader:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
@@ -41,33 +46,27 @@ class _OptimizerLoader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        construct = module.Optimizer.__init__
-
-        @functools.wraps(construct)
-        def construct_and_attach(*args: Any, **kwargs: Any) -> None:
-            construct(*args, **kwargs)
-            if module.Optimizer.__init__ is construct_and_attach:
-                module.Optimizer.__init__ = construct
-            _attach()
-
-        module.Optimizer.__init__ = construct_and_attach
+        # Only now, since libraries look for torch without importing it.
+        sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _TorchFinder)]
+        if hasattr(module, "nn"):  # and not a script's own module of that name
+            _install_hooks()
 
 
 def _warn_of_no_worker() -> None:
     """At the exit of the command's own process. A launcher is known by the CPU time of its children."""
-    times, frameworks = os.times(), {"torch", "jax", "tensorflow"} & sys.modules.keys()
+    frameworks = {"torch", "jax", "tensorflow"} & sys.modules.keys()
+    times = os.times()
     launched = times.children_user + times.children_system > 0.5
     own = os.environ.get("OPCOLLECTOR_EXEC_PID") == str(os.getpid())
     if own and frameworks and not launched and "collector.client.worker" not in sys.modules:
         print(
-            "opcollector: nothing was profiled, since the script made no PyTorch optimizer; mark its steps with "
-            "TorchAdapter.step(), JaxAdapter or KerasCallback",
+            "opcollector: nothing was profiled, since the script called no PyTorch model and made no optimizer; "
+            "mark its steps with TorchAdapter.step(), JaxAdapter or KerasCallback",
             file=sys.stderr,
         )
 
 
-def _attach() -> None:
-    atexit.unregister(_warn_of_no_worker)
+def _install_hooks() -> None:
     try:
         # The script may have a `collector` of its own, which is not ours to import.
         spec = importlib.util.find_spec("collector")
@@ -75,10 +74,11 @@ def _attach() -> None:
             raise ImportError(f"opcollector is not installed for {sys.executable}")
         if not os.path.exists(os.path.join(os.path.dirname(spec.origin), "adapters", "pytorch", "boot")):
             raise ImportError(f"{spec.origin} hides opcollector's package of the same name")
-        from collector.adapters.pytorch.adapter import attach_unless_attached
+        from collector.adapters.pytorch.hooks.install import install_for_exec
 
-        attach_unless_attached()
+        install_for_exec()
     except Exception as error:  # the script must run, whatever is wrong with us
+        atexit.unregister(_warn_of_no_worker)
         print(f"opcollector: this process is not profiled: {error}", file=sys.stderr)
 
 
@@ -94,6 +94,6 @@ def _run_hidden_sitecustomize() -> None:
         sys.modules.setdefault(__name__, ours)
 
 
-sys.meta_path.insert(0, _OptimizerFinder())
+sys.meta_path.insert(0, _TorchFinder())
 atexit.register(_warn_of_no_worker)
 _run_hidden_sitecustomize()

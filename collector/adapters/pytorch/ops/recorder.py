@@ -15,18 +15,27 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo
 from torch.autograd import profiler, profiler_legacy
 
-from collector.adapters.pytorch.session import Session, instances, may_switch, silence_kineto
+from collector.adapters.pytorch import private
+from collector.adapters.pytorch.hooks import graphs, phases
+from collector.adapters.pytorch.hooks.wrapping import instances, shielded
+from collector.adapters.pytorch.ops import calls
+from collector.adapters.pytorch.ops.session import Session, silence_kineto
 
 _HANDOVER_TIMEOUT_S = 60.0
+_LIMIT_CHECK_EVERY_S = 0.5
 _NUDGE_EVERY_S = 0.02
 _NUDGE = signal.SIGURG  # ignored by default, so a stray one is harmless
 
-# Every profiler of torch, the NVTX and ITT emitters included, goes through these. A warm-up calls only the first.
-_STARTS = ("_prepare_profiler", "_enable_profiler", "_enable_profiler_legacy")
-_STOPS = ("_disable_profiler", "_disable_profiler_legacy")
+
+def may_switch() -> bool:
+    """Whether a step may end here, and a session start or stop.
+
+    A backward pass restores the thread's profiler state when it ends, and capturing a CUDA graph forbids waiting for
+    the GPU.
+    """
+    return not graphs.is_capturing() and not (private.can_measure("ops") and private.in_backward())
 
 
 @functools.cache
@@ -46,36 +55,39 @@ class Recorder:
         self._claiming = threading.Lock()
         self._local = threading.local()
         self._wall_limit_s = self._cpu_limit_s = 0.0
-        self._check = torch.compiler.disable(self._abandon_if_due)
+        self._check = shielded(self._abandon_if_due)
         self._user_is_profiling = _a_profiler_is_prepared()
         for module in (profiler, profiler_legacy, torch.autograd):
-            for names, wrap in ((_STARTS, self._yielding), (_STOPS, self._resuming)):
-                for name in names:
-                    if hasattr(module, name):
-                        setattr(module, name, wrap(getattr(module, name)))
+            _wrap_all(module, private.PROFILER_STARTS, self._yielding)
+            _wrap_all(module, private.PROFILER_STOPS, self._resuming)
+        calls.note_annotations()
+        phases.before_compiling.append(self._abandon)
         os.register_at_fork(after_in_child=self._mute_inherited)
 
-    def start(self, limit_s: float) -> Session | None:
+    def start(self, limit_s: float, *, kernels: bool) -> Session | None:
         """Starts a session on this thread, if nothing stands in the way, to be abandoned after `limit_s` of work."""
-        if not may_switch():
+        if not private.can_measure("ops") or "ops" in private.lost or not may_switch():
             return None
         self._stop_inherited()
         with self._claiming:
-            if self._session or self._user_is_profiling or torch.autograd._profiler_enabled() or _python_is_profiled():
+            if self._session or self._user_is_profiling or private.profiler_is_on() or _python_is_profiled():
                 return None
             self._thread = threading.get_ident()
-            self._session = session = Session(self._check)
+            self._session = session = Session(self._check, kernels=kernels)
         self._listen()
-        self._wall_limit_s, self._cpu_limit_s = time.monotonic() + limit_s, time.process_time() + limit_s
+        self._wall_limit_s = time.monotonic() + limit_s
+        self._cpu_limit_s = time.process_time() + limit_s
+        threading.Thread(target=self._enforce_limit, args=(session,), name="opcollector-limit", daemon=True).start()
         session.start()
         return session
 
     def stop(self, session: Session) -> bool:
         """Returns whether the session recorded all along, and so can be read."""
         if session is not self._session:
+            calls.remove_modes()
             return False
         if self._thread == threading.get_ident():
-            return self.stop_here()
+            return self.stop_here() and not _python_is_profiled()
         self._wall_limit_s = self._cpu_limit_s = 0.0
         self._nudge()
         return False
@@ -90,10 +102,7 @@ class Recorder:
         return whole
 
     def _listen(self) -> None:
-        """Arranges to hear of a compilation, of the end of this thread, and of nudges from other threads."""
-        callbacks = torch._dynamo.callback_handler
-        if self._abandon not in callbacks.start_callbacks:  # `torch.compiler.reset` clears them
-            callbacks.register_start_callback(self._abandon)
+        """Arranges to hear of the end of this thread, and of nudges from other threads."""
         if threading.current_thread() is threading.main_thread():
             if signal.getsignal(_NUDGE) is signal.SIG_DFL:
                 signal.signal(_NUDGE, self._check)
@@ -108,13 +117,21 @@ class Recorder:
 
     def _abandon_if_due(self, *_: object) -> None:
         """A session grows with each op, so it must not run on through an evaluation or the rest of the script."""
-        # Waiting for a peer or for the CPU records nothing, and many busy threads record no more than one.
-        too_long = time.monotonic() > self._wall_limit_s and time.process_time() > self._cpu_limit_s
-        if too_long or self._user_is_profiling:
+        if self._is_overdue() or self._user_is_profiling:
             self._abandon()
 
+    def _is_overdue(self) -> bool:
+        """Waiting for a peer or for the CPU records nothing, and many busy threads record no more than one."""
+        return time.monotonic() > self._wall_limit_s and time.process_time() > self._cpu_limit_s
+
+    def _enforce_limit(self, session: Session) -> None:
+        """Compiled code runs ops without any call at which its thread would check."""
+        while not session.stopped.wait(_LIMIT_CHECK_EVERY_S):
+            if self._is_overdue():
+                self._nudge()
+
     def _nudge(self) -> None:
-        """A thread that runs Python checks by itself. One that waits, perhaps for us, wakes only for a signal."""
+        """A thread that calls torch checks by itself. One that waits, perhaps for us, wakes only for a signal."""
         if self._thread == threading.main_thread().ident and signal.getsignal(_NUDGE) is self._check:
             signal.pthread_kill(self._thread, _NUDGE)
 
@@ -159,21 +176,29 @@ class Recorder:
         if self._session is not None:
             self._session.mute()
             self._inherited = self._session
-        self._session, self._claiming = None, threading.Lock()
+        self._session = None
+        self._claiming = threading.Lock()
 
     def _stop_inherited(self) -> None:
         session, self._inherited = self._inherited, None
         if session is not None:
-            torch.autograd._enable_record_function(True)
+            private.set_recording(True)
             session.stop()
 
 
+def _wrap_all(module: Any, names: tuple[str, ...], wrap: Callable[..., Any]) -> None:
+    for name in names:
+        if hasattr(module, name):
+            setattr(module, name, wrap(getattr(module, name)))
+
+
 def _python_is_profiled() -> bool:
-    """By cProfile or its kind, which until Python 3.12 use the same hook as we do for stacks."""
+    """By cProfile or its kind. That would slow our step, and our calls would show in its figures."""
     monitoring = getattr(sys, "monitoring", None)
     return bool(sys.getprofile() or (monitoring and monitoring.get_tool(monitoring.PROFILER_ID)))
 
 
 def _a_profiler_is_prepared() -> bool:
     """Whether a profiler that was started before we listened is warming up or recording. No flag of torch tells."""
-    return any(getattr(one, "entered", False) and one.kineto_results is None for one in instances(profiler.profile))
+    entered = [one for one in instances(profiler.profile) if getattr(one, "entered", False)]
+    return any(one.kineto_results is None for one in entered)

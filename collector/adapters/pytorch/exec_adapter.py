@@ -1,0 +1,58 @@
+"""The adapter that `opcollector exec` makes, which has its options from the environment."""
+
+import os
+import sys
+import threading
+
+import torch
+
+from collector.adapters.pytorch.adapter import Mode, TorchAdapter
+from collector.adapters.pytorch.hooks import groups, install, watch
+from collector.client.notices import warn_once
+from collector.client.worker import Client
+
+
+class ExecAdapter(TorchAdapter):
+    """Its first step begins with the job's first work, so that what comes before is start-up.
+
+    Until the process makes an optimizer, each call of a model is a step.
+    """
+
+    def __init__(self, *, trains: bool) -> None:
+        # `torch.multiprocessing.spawn` sets no variable, and under Slurm all the processes of a node share one.
+        by_rank = f"rank-{torch.distributed.get_rank()}" if groups.is_distributed() else None
+        client = Client(
+            run=os.environ["OPCOLLECTOR_EXEC_RUN"],
+            worker=os.environ.get("OPCOLLECTOR_WORKER") or by_rank,
+            profile_every=int(os.environ["OPCOLLECTOR_EXEC_PROFILE_EVERY"]),
+        )
+        self._attach(client, Mode.MODEL_CALLS, first_step=0)
+        os.register_at_fork(after_in_child=self._leave_to_child)
+        if trains:
+            self.optimizer_made()
+
+    def optimizer_made(self) -> None:
+        if self._mode is Mode.MODEL_CALLS:
+            os.environ[install.TRAINER_VARIABLE] = "1"
+            self._mode = Mode.OPTIMIZERS
+            self._next_number = self._watch.steps_ended = 0
+            self._watch.thread = threading.get_ident()
+
+    def resume_at(self, number: int) -> None:
+        if self._mode is Mode.OPTIMIZERS and number > 0:
+            self._renumber(number)
+
+    def _close_at_exit(self) -> None:
+        if self._implicit is not None and not self._watch.steps_ended and not hasattr(sys, "last_value"):
+            warn_once(
+                "no steps",
+                "no step was seen, since no optimizer stepped, or only within a compiled or captured graph; "
+                "mark the steps with TorchAdapter.step()",
+            )
+        super()._close_at_exit()
+
+    def _leave_to_child(self) -> None:
+        """A parent that has only tried its model is no rank. Each child becomes a worker under its own name."""
+        if self._mode is Mode.MODEL_CALLS:
+            self.close()
+            watch.attach = install.attach

@@ -1,0 +1,1 @@
+"""Hooks in torch and in the libraries on top of it. They are installed once, and are idle without an adapter."""

@@ -1,0 +1,89 @@
+"""What each process group is for, known by the classes that use it."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from collector.adapters.pytorch import private
+from collector.adapters.pytorch.hooks.wrapping import instances, shielded, wrap
+
+_DDP = "torch.nn.parallel:DistributedDataParallel"
+
+
+class _User(NamedTuple):
+    """A class whose objects hold groups at these attributes, and use them in this role."""
+
+    name: str
+    role: str
+    attributes: tuple[str, ...]
+
+
+_MESH_GROUPS = ("mesh_info.shard_process_group", "mesh_info.replicate_process_group")
+_USERS = (
+    _User(_DDP, "data", ("process_group",)),
+    _User("torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel", "data", ("process_group",)),
+    *(_User(name, "data", _MESH_GROUPS) for name in private.FSDP2_CLASSES),
+    _User("deepspeed.runtime.engine:DeepSpeedEngine", "data", ("data_parallel_group",)),
+    _User(private.PIPELINE_STAGE_CLASS, "pipeline", ("group",)),
+)
+
+roles: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+"""By process group: "data" or "pipeline"."""
+
+_users_seen: set[str] = set()
+
+
+class Transfer(NamedTuple):
+    """A send or a receive. `peer` is a rank within the group."""
+
+    group: weakref.ref[Any]
+    direction: str
+    peer: int
+
+
+awaited: list[Transfer] = []
+"""The transfer that the steps are waiting for, if any."""
+
+
+def install() -> None:
+    if torch.distributed.is_available():
+        for user in _USERS:
+            wrap(f"{user.name}.__init__", _noting(user))
+
+
+def note_existing() -> None:
+    """For the models that were made before `install`."""
+    if not is_distributed():
+        return
+    for user in _USERS:
+        kind = private.find(user.name)
+        for holder in instances(kind) if kind else ():
+            _note(user, holder, None)
+
+
+def is_distributed() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+def has_ddp() -> bool:
+    return _DDP in _users_seen
+
+
+def _noting(user: _User) -> Callable[..., Any]:
+    return lambda holder, *_args, **_kwargs: shielded(_note, user, holder)
+
+
+def _note(user: _User, holder: Any, error: BaseException | None) -> None:
+    if error is not None:
+        return
+    _users_seen.add(user.name)
+    for path in user.attributes:
+        group = holder
+        for attribute in path.split("."):
+            group = getattr(group, attribute, None)
+        if group is None and user.role == "pipeline":
+            group = torch.distributed.group.WORLD
+        if group is not None:
+            roles[group] = user.role

@@ -1,0 +1,1 @@
+"""Records the ops of the steps that are profiled."""

@@ -1,0 +1,139 @@
+"""When a profiled step traces the GPU's kernels, and when CUPTI is detached again. It needs no torch.
+
+Kineto leaves CUPTI attached after a session, which can slow every later launch, unless `TEARDOWN_CUPTI` is 1 as the
+session stops. Before CUDA 12.6, attaching it again crashes a process with CUDA graphs. The detaching runs on a thread
+of Kineto's and ends at a later CUDA call, and a session that starts before then loses its kernels.
+"""
+
+import os
+import statistics
+import time
+from collections.abc import MutableMapping
+
+from collector.adapters.sampled_steps import NotTraced
+from collector.client.notices import warn_once
+from collector.client.worker import Client
+from collector.model.recording import Recording
+
+CHOICE_VARIABLE = "OPCOLLECTOR_KERNELS"
+_TEARDOWN = "TEARDOWN_CUPTI"
+_TEARDOWN_IS_OURS = "OPCOLLECTOR_SETS_TEARDOWN"  # a child process inherits both
+_SAFE_SINCE = (12, 6)
+
+_REST_STEPS = 3  # after detaching, no session starts for so many steps and seconds
+_REST_S = 1.0
+_MAX_FAILURES = 3
+_COMPARED_STEPS = 30
+_LASTING_COST = 0.05
+
+
+class KernelTracing:
+    """`cuda_version` is None where the GPU's library is not CUDA, and so has no CUPTI."""
+
+    def __init__(
+        self, client: Client, cuda_version: str | None, environment: MutableMapping[str, str] = os.environ
+    ) -> None:
+        self._client = client
+        self._environment = environment
+        self._choice = environment.get(CHOICE_VARIABLE, "auto")
+        if self._choice not in ("auto", "always", "never"):
+            warn_once("kernels", f"{CHOICE_VARIABLE} is {self._choice!r}; use auto, always or never")
+            self._choice = "auto"
+
+        version = tuple(map(int, cuda_version.split(".")[:2])) if cuda_version else ()
+        self._can_detach = version >= _SAFE_SINCE
+        self._steps = 0
+        self._rest_until_step = 0
+        self._rest_until_s = 0.0
+        self._failures = 0
+        self._has_traced = False
+        self._is_tracing = False
+        self._before_ns: list[int] = []  # plain steps before the first session with kernels
+        self._after_ns: list[int] = []
+
+    def may_trace(self) -> bool:
+        """Whether a session that starts now on a GPU traces kernels. Raises `NotTraced` if none may start."""
+        if self._choice == "never":
+            return False
+        is_resting = self._steps < self._rest_until_step or time.monotonic() < self._rest_until_s
+        if is_resting or self._failures >= _MAX_FAILURES:
+            raise NotTraced
+        if self._is_requested() or self._detaches():
+            return True
+        self._client.monitor.warn(
+            "kernels are not traced, since the tracer cannot be safely detached here and could slow the job for good; "
+            f"{CHOICE_VARIABLE}=always or --profile-every traces them anyway"
+        )
+        return False
+
+    def started(self) -> None:
+        """A session that is abandoned, as for the job's own profiler, must not detach."""
+        self._has_traced = self._is_tracing = True
+        self._set_teardown("0")
+
+    def before_stop(self) -> None:
+        """Detaches after the last of a row of profiled steps."""
+        number = self._client.meter.open_number
+        more_follow = any(self._client.should_profile(number + ahead) for ahead in range(1, _REST_STEPS + 1))
+        if self._detaches() and not more_follow and not self._is_requested():
+            self._set_teardown("1")
+        if self._environment.get(_TEARDOWN) == "1":
+            self._rest_until_step = self._steps + 1 + _REST_STEPS
+            self._rest_until_s = time.monotonic() + _REST_S
+
+    def checked(self, recording: Recording) -> Recording:
+        """For a step that ran on a GPU. With the host's ops alone, this worker would seem to differ from its peers."""
+        if any(not core.device.startswith("cpu") for core in recording.cores):
+            self._failures = 0
+            return recording
+        self._failures += 1
+        self._warn(
+            "tracing kernels failed on this worker, so its profiled steps have no ops; another tool may hold CUPTI, "
+            "or the driver may refuse it. KINETO_LOG_LEVEL=3 shows the reason"
+        )
+        return Recording()
+
+    def step_ended(self) -> None:
+        """Compares the steps before the first tracing with those after, since a cost that stays shows only so."""
+        self._steps += 1
+        was_tracing, self._is_tracing = self._is_tracing, False
+        end = self._client.meter.last_end
+        if was_tracing or end is None or len(self._after_ns) >= _COMPARED_STEPS:
+            return
+        if not self._has_traced:
+            if self._steps > 1:  # the first step warms up
+                self._before_ns = [*self._before_ns[1 - _COMPARED_STEPS :], end.length_ns]
+            return
+        self._after_ns.append(end.length_ns)
+        if len(self._after_ns) == _COMPARED_STEPS and len(self._before_ns) > 1:
+            self._compare()
+
+    def _compare(self) -> None:
+        before_ns = statistics.median_high(self._before_ns)
+        rise = statistics.median_low(self._after_ns) / max(before_ns, 1) - 1
+        if rise > _LASTING_COST:
+            self._client.monitor.warn(
+                f"steps are {rise:.0%} slower since kernels were first traced ({_COMPARED_STEPS} steps after, against "
+                f"{len(self._before_ns)} before); if tracing is the cause, {CHOICE_VARIABLE}=never avoids it"
+            )
+
+    def _is_requested(self) -> bool:
+        return self._choice == "always" or self._client.profile_every > 0
+
+    def _detaches(self) -> bool:
+        """Where the job sets Kineto's variables itself, its word counts."""
+        if not self._can_detach or "DISABLE_CUPTI_LAZY_REINIT" in self._environment:
+            return False
+        return self._owns_teardown() or self._environment[_TEARDOWN] == "1"
+
+    def _owns_teardown(self) -> bool:
+        return _TEARDOWN not in self._environment or _TEARDOWN_IS_OURS in self._environment
+
+    def _set_teardown(self, value: str) -> None:
+        if self._owns_teardown():
+            self._environment[_TEARDOWN_IS_OURS] = "1"
+            self._environment[_TEARDOWN] = value
+
+    def _warn(self, sentence: str) -> None:
+        self._client.monitor.warn(sentence)
+        warn_once("kernels failed", sentence)

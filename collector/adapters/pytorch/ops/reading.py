@@ -1,0 +1,31 @@
+"""Reads a profiled step from the trace that torch exports. It needs no torch, and runs on the client's own thread.
+
+The exported file holds what torch's event objects lack, such as the names of GPUs and the sizes of copies, and is the
+very input of recorded traces.
+"""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+
+from collector.adapters.pytorch.ops.sightings import Sighting, frames_of
+from collector.formats.kineto.attribution import attribute
+from collector.formats.kineto.parsing import parse_trace
+from collector.formats.kineto.trace import Role
+from collector.formats.user_collectives import with_user_collectives
+from collector.model.recording import Recording
+
+WAIT_OP = "gloo:wait"
+
+
+def read_step(
+    exported: bytes, thread: str, sightings: Sequence[Sighting], waits: Sequence[tuple[int, int]], end_ns: int
+) -> Recording:
+    """`sightings` and `waits` are those of `thread`, which ran the step until `end_ns`."""
+    trace, _ = parse_trace(io.StringIO(exported.decode(errors="replace")))
+    # A user's profiler marks its steps even while it waits for its turn.
+    np.asarray(trace.duration_ns)[np.asarray(trace.role) == Role.STEP] = -1
+    for name, start_ns, frame_end_ns in frames_of(sightings, end_ns):
+        trace.add("python_function", name, thread, start_ns, frame_end_ns - start_ns)
+    return with_user_collectives(attribute(trace))

@@ -1,0 +1,64 @@
+"""Runs the cases of a job's script: `python SCRIPT FOLDER CASE...`, where a case is a function of the script.
+
+Importing torch takes seconds, so one process does that, and forks a process for each rank of each case. A case knows
+nothing of opcollector. Its run has its name, and what it returns is written to `FOLDER/CASE-RANK.json`.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+
+def ranks(count):
+    """Marks a case as one of several ranks, which are joined by gloo."""
+
+    def mark(case):
+        case.ranks = count
+        return case
+
+    return mark
+
+
+def pause(milliseconds):
+    """Returns how long it really took, in nanoseconds."""
+    start_ns = time.perf_counter_ns()
+    time.sleep(milliseconds / 1000)
+    return time.perf_counter_ns() - start_ns
+
+
+def _run_rank(case, folder, rank, count):
+    os.environ.update(OPCOLLECTOR_EXEC_RUN=case.__name__, OPCOLLECTOR_WORKER=f"rank-{rank}")
+    torch.manual_seed(0)
+    if hasattr(case, "ranks"):
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+        rendezvous = folder / f"{case.__name__}-rendezvous"
+        torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=count)
+    result = case()
+    (folder / f"{case.__name__}-{rank}.json").write_text(json.dumps(result))
+    if hasattr(case, "ranks"):
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+
+
+def main(cases):
+    import torch._dynamo  # noqa: F401  (every optimizer imports it)
+
+    folder = Path(sys.argv[1])
+    for name in sys.argv[2:]:
+        count = getattr(cases[name], "ranks", 1)
+        arguments = [(cases[name], folder, rank, count) for rank in range(count)]
+        processes = [multiprocessing.get_context("fork").Process(target=_run_rank, args=own) for own in arguments]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(240)
+        failed = any(process.exitcode != 0 for process in processes)
+        for process in processes:
+            process.kill()
+        if failed:
+            sys.exit(f"the case {name} failed")

@@ -1,0 +1,192 @@
+"""Two ranks, of which rank 1 is slow by `DELAY_MS` in each step. See cases.py."""
+
+import time
+
+import cases
+import torch
+from cases import pause, ranks
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+STEPS, DELAY_MS = 10, 80
+
+
+def delay(milliseconds=DELAY_MS):
+    if distributed.get_rank() == 1:
+        pause(milliseconds)
+
+
+def layers(*more):
+    return nn.Sequential(nn.Linear(8, 8), *more, nn.Linear(8, 8))
+
+
+class SlowBackward(nn.Module):
+    def forward(self, inputs):
+        outputs = inputs.clone()
+        if outputs.requires_grad:
+            outputs.register_hook(lambda _: delay())
+        return outputs
+
+
+class SlowForward(nn.Module):
+    def __init__(self, milliseconds):
+        super().__init__()
+        self.milliseconds = milliseconds
+
+    def forward(self, inputs):
+        delay(self.milliseconds)
+        return inputs
+
+
+def train(model, before=delay, after=lambda: None):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(STEPS):
+        before()
+        loss = model(torch.ones(4, 8)).square().mean()
+        loss.backward()
+        after()
+        optimizer.step()
+        optimizer.zero_grad()
+    return loss.item()
+
+
+@ranks(2)
+def ddp():
+    return train(DistributedDataParallel(layers()))
+
+
+@ranks(2)
+def ddp_slow_backward():
+    train(DistributedDataParallel(layers(SlowBackward())), before=lambda: None)
+
+
+@ranks(2)
+def ddp_with_buffers():
+    """Rank 0 broadcasts them at the start of each forward pass, so here it is rank 0 that waits for its reader."""
+    train(DistributedDataParallel(layers(nn.BatchNorm1d(8)), find_unused_parameters=True))
+
+
+@ranks(2)
+def ddp_with_own_hook():
+    calls = []
+
+    def average(_state, bucket):
+        calls.append(bucket.index())
+        work = distributed.all_reduce(bucket.buffer().div_(2), async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
+
+    model = DistributedDataParallel(layers())
+    model.register_comm_hook(None, average)
+    train(model)
+    return len(calls)
+
+
+@ranks(2)
+def ddp_reentrant():
+    class Recomputed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = layers()
+
+        def forward(self, inputs):
+            return checkpoint(self.inner, inputs.requires_grad_(), use_reentrant=True)
+
+    train(DistributedDataParallel(Recomputed()))
+
+
+@ranks(2)
+def ddp_compiled():
+    train(torch.compile(DistributedDataParallel(layers()), backend="aot_eager"))
+
+
+@ranks(2)
+def accumulation():
+    model = DistributedDataParallel(layers(SlowForward(DELAY_MS / 4)))
+
+    def three_micro_batches():
+        with model.no_sync():
+            for _ in range(3):
+                model(torch.ones(4, 8)).sum().backward()
+
+    train(model, before=three_micro_batches)
+
+
+@ranks(2)
+def plain_calls():
+    from torch.distributed import all_reduce
+
+    train(layers(), after=lambda: all_reduce(torch.ones(4)))
+
+
+@ranks(2)
+def async_work():
+    """Rank 0 works for half of the delay while its collective is under way."""
+
+    def overlap():
+        work = distributed.all_reduce(torch.ones(4), async_op=True)
+        if distributed.get_rank() == 0:
+            pause(DELAY_MS)
+        work.wait()
+
+    train(layers(), before=lambda: delay(2 * DELAY_MS), after=overlap)
+
+
+@ranks(2)
+def functional():
+    from torch.distributed import _functional_collectives as collectives
+
+    train(layers(), after=lambda: collectives.all_reduce(torch.ones(4), "sum", distributed.group.WORLD) + 1)
+
+
+@ranks(2)
+def fsdp2():
+    from torch.distributed.device_mesh import init_device_mesh
+
+    try:
+        from torch.distributed.fsdp import fully_shard
+    except ImportError:
+        return None
+    model, mesh = layers(), init_device_mesh("cpu", (2,))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    return train(model)
+
+
+@ranks(2)
+def pipeline():
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    rank, model = distributed.get_rank(), layers(SlowForward(DELAY_MS / 4))
+    stage = PipelineStage(model, rank, 2, torch.device("cpu"))
+    schedule = ScheduleGPipe(stage, 4, loss_fn=nn.functional.mse_loss)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(STEPS):
+        if rank == 0:
+            schedule.step(torch.ones(8, 8))
+        else:
+            schedule.step(target=torch.ones(8, 8))
+        optimizer.step()
+
+
+def _stuck(exchange):
+    """Rank 1 stays away from the exchange until the test has seen that."""
+    train(DistributedDataParallel(layers()), before=lambda: None)
+    deadline = time.monotonic() + 200
+    while distributed.get_rank() == 1 and not cases.Path("go-on").exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    exchange()
+
+
+@ranks(2)
+def stuck_in_collective():
+    _stuck(lambda: distributed.all_reduce(torch.ones(1)))
+
+
+@ranks(2)
+def stuck_in_receive():
+    _stuck(lambda: distributed.send(torch.ones(1), 0) if distributed.get_rank() else distributed.recv(torch.ones(1), 1))
+
+
+if __name__ == "__main__":
+    cases.main(globals())
