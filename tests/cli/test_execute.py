@@ -9,7 +9,6 @@ import pytest
 from tests.daemons import COMMAND, environment
 
 
-
 def execute(*command, env=None, **options):
     command = [*COMMAND, "exec", "--run", "r", "--", *command]
     return subprocess.run(command, capture_output=True, text=True, env=environment(env), timeout=120, **options)

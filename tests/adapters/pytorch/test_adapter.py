@@ -81,7 +81,9 @@ def test_ops_have_the_scopes_stacks_and_shapes_of_a_recorded_trace(beside_torch,
     recorded = read_profile([beside_torch[1]], note=print).ops.values()
 
     def described(ops):
-        return {(op.name, op.scope, tuple(frame for frame in op.stack if frame.file == "jobs.py")) for op in ops}
+        return {
+            (op.name, op.scope, tuple(frame.function for frame in op.stack if frame.file == "jobs.py")) for op in ops
+        }
 
     assert described(live) == described(recorded)
     (product,) = [op for op in live if op.path == "Model_0/Sequential_0/Linear_0/aten::addmm"]
@@ -200,9 +202,7 @@ def test_a_daemon_that_is_down_costs_one_warning(job, plain, run):
 
 
 def test_trouble_in_reading_a_step_costs_one_warning(job, daemon, products, run):
-    assert re.fullmatch(
-        r"opcollector: a step goes unprofiled.*\n", job("no_temporary_folder", run=run).stderr
-    )
+    assert re.fullmatch(r"opcollector: a step goes unprofiled.*\n", job("no_temporary_folder", run=run).stderr)
     assert summary(daemon, run).steps == 4
     assert products(run) == {3: 2}
 

@@ -5,6 +5,7 @@ very input of recorded traces.
 """
 
 import io
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,11 +13,9 @@ import numpy as np
 from collector.adapters.pytorch.ops.sightings import Sighting, frames_of
 from collector.formats.kineto.attribution import attribute
 from collector.formats.kineto.parsing import parse_trace
-from collector.formats.kineto.trace import Role
+from collector.formats.kineto.trace import Role, Trace
 from collector.formats.user_collectives import with_user_collectives
 from collector.model.recording import Recording
-
-WAIT_OP = "gloo:wait"
 
 
 def read_step(
@@ -24,8 +23,16 @@ def read_step(
 ) -> Recording:
     """`sightings` and `waits` are those of `thread`, which ran the step until `end_ns`."""
     trace, _ = parse_trace(io.StringIO(exported.decode(errors="replace")))
-    # A user's profiler marks its steps even while it waits for its turn.
-    np.asarray(trace.duration_ns)[np.asarray(trace.role) == Role.STEP] = -1
+    _own_columns(trace)
     for name, start_ns, frame_end_ns in frames_of(sightings, end_ns):
         trace.add("python_function", name, thread, start_ns, frame_end_ns - start_ns)
+    # A user's profiler marks its steps even while it waits for its turn.
+    np.asarray(trace.duration_ns)[np.asarray(trace.role) == Role.STEP] = -1
     return with_user_collectives(attribute(trace))
+
+
+def _own_columns(trace: Trace) -> None:
+    """A column cannot grow while numpy has a view of it, and a stack sample may keep the parser's views alive."""
+    for name, column in vars(trace).items():
+        if isinstance(column, array):
+            setattr(trace, name, column[:])
