@@ -9,20 +9,19 @@ from types import FrameType
 from collector.client.clock import now_ns as now_ns
 from collector.client.meter.meter import Meter
 from collector.client.step_counter import StepCounter
-from collector.client.step_status import code_and_message
 from collector.client.transport.entries import Entry, RawStack, TimedOp
 from collector.model.events import StepId
-from collector.model.recording import Step
 
 _MAX_FRAMES = 64
+
+EndStep = Callable[[StepId, int, int, BaseException | None, int, bool], None]
+"""Takes a step, its start and finish, its exception, what profiling it cost, and whether it was profiled."""
 
 
 class Spans:
     """What the spans of one stream share. An op belongs to the step of its own thread or task, or else the latest."""
 
-    def __init__(
-        self, counter: StepCounter, meter: Meter, add: Callable[[Entry], None], end_step: Callable[[Step], None]
-    ) -> None:
+    def __init__(self, counter: StepCounter, meter: Meter, add: Callable[[Entry], None], end_step: EndStep) -> None:
         self.counter = counter
         self.meter = meter
         self.add = add
@@ -38,7 +37,9 @@ class StepSpan:
     __slots__ = ("_decide", "_number", "_outer", "_spans", "_start_ns", "ended", "id", "overhead_ns", "profiled")
 
     def __init__(self, spans: Spans, number: int | None, decide: Callable[[int], bool] | None) -> None:
-        self._spans, self._number, self._decide = spans, number, decide
+        self._spans = spans
+        self._number = number
+        self._decide = decide
 
     def __enter__(self) -> bool:
         spans = self._spans
@@ -54,13 +55,13 @@ class StepSpan:
         return self.profiled
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        finish_ns, spans = now_ns(), self._spans
+        finish_ns = now_ns()
+        spans = self._spans
         self.ended = True
         spans.own_step.set(self._outer)
         spans.counter.end(self.id)
-        code, message = code_and_message(error)
         overhead_ns = self.overhead_ns if self._decide else 0  # no rate could lower the cost of an unsampled step
-        spans.end_step(Step(self.id, self._start_ns, finish_ns, 0, 0, code, message, overhead_ns > 0, overhead_ns))
+        spans.end_step(self.id, self._start_ns, finish_ns, error, overhead_ns, overhead_ns > 0)
 
 
 class PhaseSpan:
@@ -88,7 +89,9 @@ class OpSpan:
     """Its self time is its duration less that of the spans within it, on the same thread or task."""
 
     def __init__(self, spans: Spans, identity: tuple[str, str, str, str], costs: tuple[int, int]) -> None:
-        self._spans, self._identity, self._costs = spans, identity, costs
+        self._spans = spans
+        self._identity = identity
+        self._costs = costs
 
     def __enter__(self) -> None:
         spans = self._spans
@@ -96,7 +99,11 @@ class OpSpan:
         if step and not step.profiled:
             return
         self._entered_ns = now_ns()
-        self._step_id = spans.counter.open if step is None else None if step.ended else step.id
+        self._step_id: StepId | None = None  # between two steps
+        if step is None:
+            self._step_id = spans.counter.open
+        elif not step.ended:
+            self._step_id = step.id
         self._stack = _stack(sys._getframe(1))
         self._outer = spans.own_op.get()
         spans.own_op.set(self)
@@ -111,7 +118,8 @@ class OpSpan:
         self._spans.own_op.set(self._outer)
         if self._outer:
             self._outer._nested_ns += duration_ns
-        times = self._start_ns, duration_ns, max(duration_ns - self._nested_ns, 0)  # tasks within it may overlap
+        self_ns = max(duration_ns - self._nested_ns, 0)  # tasks within it may overlap
+        times = self._start_ns, duration_ns, self_ns
         lane = threading.current_thread().name
         self._spans.add(TimedOp(self._step_id, *self._identity, self._stack, *times, *self._costs, lane))
         if step:

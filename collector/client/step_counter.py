@@ -21,7 +21,8 @@ class StepCounter:
         with self._lock:
             ordinal, open_number = self.open
             if self._begun or number not in (None, open_number):
-                self.open = StepId(ordinal + 1, open_number + 1 if number is None else number)
+                new_number = open_number + 1 if number is None else number
+                self.open = StepId(ordinal + 1, new_number)
             self._begun = True
             return self.open
 
@@ -30,5 +31,6 @@ class StepCounter:
         with self._lock:
             step = step or self.open
             if step is self.open:
-                self.open, self._begun = StepId(step.ordinal + 1, step.number + 1), False
+                self.open = StepId(step.ordinal + 1, step.number + 1)
+                self._begun = False
             return step

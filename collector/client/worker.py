@@ -22,7 +22,7 @@ from collector.client.step_counter import StepCounter
 from collector.client.step_status import FinalStatus, code_and_message, failure_text, last_uncaught
 from collector.client.tensorflow_messages import graph_reader, step_reader
 from collector.client.transport.connection import Credentials, Route, default_server
-from collector.client.transport.entries import Deferred
+from collector.client.transport.entries import Deferred, step_of
 from collector.client.transport.rescuer import Rescuer
 from collector.client.transport.sender import keep_grpc_loaded
 from collector.client.transport.uplink import Uplink
@@ -140,9 +140,10 @@ class Client:
         code, message = code_and_message(final_status)
         record = Step(self._counter.end(), *times, int(total_runops), code, message)
         if self._own_vitals and _is_recent(record.finish_ns):
-            self._end_step(record)
+            vitals, _ = self.meter.end_step(record.id.number, record.start_ns, record.finish_ns)
+            self._send_step(replace(record, vitals=vitals), None)
         else:
-            self._pass_step(record)
+            self._pass_step(record, None)
 
     def should_collect_rpcs(self) -> bool:
         """The run's `collect_rpcs` setting, as of the daemon's last reply."""
@@ -238,13 +239,12 @@ class Client:
         time is added to `overhead_ns`, which is what profiling cost the caller and what the budget limits.
         """
         step = self._counter.end(self._counter.begin(number))
-        code, message = code_and_message(error)
-        record = Step(step, start_ns, finish_ns, 0, 0, code, message, recording is not None, overhead_ns)
         make = recording if recording is None or callable(recording) else lambda: recording
         if _is_recent(finish_ns):
-            self._end_step(record, make)
+            self._end_step(step, start_ns, finish_ns, error, overhead_ns, profiled=make is not None, make=make)
         else:
-            self._pass_step(record, make)
+            code, message = code_and_message(error)
+            self._pass_step(Step(step, start_ns, finish_ns, 0, 0, code, message, make is not None, overhead_ns), make)
 
     def flush(self, timeout: float = 30.0) -> bool:
         """True once all that was recorded is acknowledged, with what killed children have left.
@@ -279,21 +279,34 @@ class Client:
         self._uplink.close(deadline - time.monotonic(), failure_text(error))
         process_events.unwatch(self._handlers)
 
-    def _end_step(self, record: Step, make: Callable[[], Recording] | None = None) -> None:
-        began_ns = now_ns()
+    def _end_step(
+        self,
+        step: StepId,
+        start_ns: int,
+        finish_ns: int,
+        error: BaseException | None,
+        overhead_ns: int,
+        profiled: bool,
+        make: Callable[[], Recording] | None = None,
+    ) -> None:
+        began_ns = time.perf_counter_ns()
         meter = self.meter
-        vitals, missing = meter.end_step(record.id.number, record.start_ns, record.finish_ns)
-        record = replace(record, vitals=vitals)
-        if missing or meter.late:
-            meter.late.add(vitals, missing, lambda: self._send_step(record, make))
+        vitals, missing = meter.end_step(step.number, start_ns, finish_ns)
+        code, message = (0, "") if error is None else code_and_message(error)
+        entry = (*step, start_ns, finish_ns, code, message, profiled, overhead_ns, vitals)
+        if missing or meter.late.held:
+            meter.late.add(vitals, missing, lambda: self._send_step(step_of(entry), make))
+        elif make is not None or not self.monitor.started:
+            self._send_step(step_of(entry), make)
         else:
-            self._send_step(record, make)
-        spent_ns = now_ns() - began_ns
+            self._uplink.add_step(entry)
+
+        spent_ns = time.perf_counter_ns() - began_ns
         meter.cost.add(min(spent_ns, _MOST_END_NS))
         if meter.unwatched:
             meter.discount(spent_ns)
 
-    def _pass_step(self, record: Step, make: Callable[[], Recording] | None = None) -> None:
+    def _pass_step(self, record: Step, make: Callable[[], Recording] | None) -> None:
         self.meter.pass_step(record.id.number)
         self._send_step(record, make)
 
@@ -331,7 +344,7 @@ class Client:
         parent_file = self._uplink.parent_file or (own_file.path if own_file else None)
         loader_address = self.monitor.abandon()
         self._uplink.abandon()
-        self._spans.end_step = lambda _: None  # a step that was open at the fork is the parent's to report
+        self._spans.end_step = lambda *_: None  # a step that was open at the fork is the parent's to report
         self.meter.start_over()
         self._new_stream(self._counter.open.number, parent_file)
         self.monitor.inherited_address = loader_address

@@ -23,15 +23,12 @@ class LateSteps:
     """Steps leave in the order in which they came. Thread-safe."""
 
     def __init__(self) -> None:
-        self._held: deque[_Held] = deque()
+        self.held: deque[_Held] = deque()
         self._lock = threading.RLock()
-
-    def __bool__(self) -> bool:
-        return bool(self._held)
 
     def add(self, vitals: dict[str, int], missing: list[LateVitals], send: Callable[[], None]) -> None:
         """Calls `send` once `vitals` is complete."""
-        self._held.append(_Held(vitals, missing, send))
+        self.held.append(_Held(vitals, missing, send))
         self.release(keep=_MAX_HELD)
 
     def release(self, keep: int = _MAX_HELD) -> None:
@@ -39,13 +36,13 @@ class LateSteps:
         if not self._lock.acquire(timeout=1.0 if keep == 0 else 0):
             return  # another thread is at it, perhaps stuck in a driver
         try:
-            while self._held:
-                oldest = self._held[0]
+            while self.held:
+                oldest = self.held[0]
                 oldest.missing[:] = [read for read in oldest.missing if not _fill(oldest.vitals, read)]
-                if oldest.missing and len(self._held) <= keep:
+                if oldest.missing and len(self.held) <= keep:
                     return
-                if self._held:  # a signal handler may have flushed meanwhile
-                    self._held.popleft().send()
+                if self.held:  # a signal handler may have flushed meanwhile
+                    self.held.popleft().send()
         finally:
             self._lock.release()
 

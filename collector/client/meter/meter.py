@@ -144,7 +144,7 @@ class Meter:
         """Says that the calling thread runs a step with this number. A second call changes the number."""
         self.open_number = number
         self.in_step = True
-        if not self.has_begun:
+        if not self.open_since_ns:
             self.open_since_ns = now_ns()
             self._gc_before_ns = gc_pauses.total_ns()
             self.phases.take(now_ns())  # what came before is start-up

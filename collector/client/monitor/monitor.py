@@ -18,12 +18,12 @@ from collector.client.transport.rescuer import Rescuer
 from collector.client.transport.uplink import Uplink
 from collector.model.worker_info import WorkerInfo
 
-_IDLE_INTERVAL_NS = 200_000_000
-_PULSE_CHECK_NS = 200_000_000
+_IDLE_INTERVAL_NS = 250_000_000
+_PULSE_CHECK_NS = 250_000_000
 _GAUGES_NS = 10**9
-_INFO_NS = 5 * 10**9
+_INFO_NS = 10 * 10**9
 _YOUNG_NS = 10 * 10**9  # a job makes its groups at its start, so it is asked more often then
-_ORPHANS_NS = 2 * 10**9
+_ORPHANS_NS = 5 * 10**9
 _JOIN_SECONDS = 1.0
 
 

@@ -13,9 +13,10 @@ from collector.client.transport.entries import Status
 from collector.client.transport.uplink import Uplink
 from collector.model.stacks import SampleSource
 
-INTERVAL_NS = 50_000_000
+_INTERVAL_NS = 100_000_000
 
 _YOUNG_STEPS = 100  # a job's first steps are sampled more often, so that a short one has enough samples too
+_YOUNG_NS = 10 * 10**9
 _EXTRA_SAMPLES = 400  # the most that is saved up for when steps slow down
 _EXTRA_EVERY_NS = 10**9
 _LONG_STEP_NS = 5 * 10**9  # a longer step's samples are sent in parts
@@ -35,6 +36,7 @@ class Sampler:
         self._extra_samples = float(_EXTRA_SAMPLES)
         self._sent_ns = self._defined_ns = now_ns()
         self._interruptions = 0
+        self._sampled_ns = 0
 
     def next_interval_ns(self) -> int:
         """Samples come faster while something is slow, since that is when its line is wanted."""
@@ -42,10 +44,13 @@ class Sampler:
         is_slow = pace.has_slowed or pace.is_unusual(self._meter.open_for_ns())
         if is_slow and self._extra_samples >= 1:
             self._extra_samples -= 1
-            return min(max(pace.usual_ns // 4, 5_000_000), INTERVAL_NS // 2)
-        if pace.steps < _YOUNG_STEPS and self._meter.open_for_ns() < _LONG_STEP_NS:
-            return min(max(pace.usual_ns // 2, 10_000_000), INTERVAL_NS)
-        return INTERVAL_NS
+            return min(max(pace.usual_ns // 4, 5_000_000), _INTERVAL_NS // 4)
+        if not self._meter.has_begun:
+            return _INTERVAL_NS // 2
+        is_young = pace.steps < _YOUNG_STEPS or self._sampled_ns < _YOUNG_NS
+        if is_young and self._meter.open_for_ns() < _LONG_STEP_NS:
+            return min(max(pace.usual_ns // 2, 10_000_000), _INTERVAL_NS)
+        return _INTERVAL_NS
 
     def add(self, stack: Sequence[RawFrame], weight_ns: int) -> None:
         """Adds a sample of the thread that runs the steps. With an empty stack it only follows the steps."""
@@ -53,6 +58,7 @@ class Sampler:
             self._extra_samples = min(self._extra_samples + weight_ns / _EXTRA_EVERY_NS, _EXTRA_SAMPLES)
             self._follow_steps()
             if stack:
+                self._sampled_ns += weight_ns
                 self._windows.add(SampleSource.STEPS, self._table.id_of(stack), weight_ns)
             is_due = min(self._meter.open_for_ns(), now_ns() - self._sent_ns) > _LONG_STEP_NS
             if is_due or self._table.is_full:

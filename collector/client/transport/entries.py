@@ -17,6 +17,16 @@ NodeEntry = tuple[StepId, str, bytes, bool, str, str, str]
 """The step and the arguments of `record_one_op`, with the stats serialized. A plain tuple is the quickest to make."""
 
 
+StepEntry = tuple[int, int, int, int, int, str, bool, int, dict[str, int]]
+"""A step's index, number, start and finish, its status code and message, whether it was profiled and at what cost, and
+its vitals. Making a `Step` of that would take the caller as long as measuring does."""
+
+
+def step_of(entry: StepEntry) -> Step:
+    index, number, start_ns, finish_ns, code, message, profiled, overhead_ns, vitals = entry
+    return Step(StepId(index, number), start_ns, finish_ns, 0, 0, code, message, profiled, overhead_ns, vitals)
+
+
 class SavedCode(NamedTuple):
     """Stands for a code object of a process that has ended."""
 
@@ -66,11 +76,14 @@ class Status(NamedTuple):
 Entry = NodeEntry | TimedOp | Deferred | Step | Status
 
 
-class Saved(NamedTuple):
-    """An entry that has a copy in the rescue file."""
+class Saved:
+    """An entry, and where the rescue file has its copy, if it has one."""
 
-    entry: Entry
-    ticket: Ticket
+    __slots__ = ("entry", "ticket")
+
+    def __init__(self, entry: Entry | StepEntry, ticket: Ticket | None) -> None:
+        self.entry = entry
+        self.ticket = ticket
 
 
 def timed_op(name: str, op_type: str, kind: str, stack: RawStack) -> Op:

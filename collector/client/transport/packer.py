@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from collector.client.notices import warn_once
 from collector.client.transport.definitions import Definitions
-from collector.client.transport.entries import Deferred, Entry, NodeEntry, Saved, Status, TimedOp, timed_op
+from collector.client.transport.entries import Deferred, Entry, NodeEntry, Saved, Status, TimedOp, step_of, timed_op
 from collector.client.transport.outbox import Outbox
 from collector.client.transport.rescue_file import Ticket
 from collector.model.events import EventBatch, StepId
@@ -63,11 +63,12 @@ class Packer:
         self._owes_goodbye = False
         self._overdue_at = math.inf
 
-    def add(self, entry: Entry | Saved) -> None:
+    def add(self, given: Entry | Saved) -> None:
         tickets: Sequence[Ticket] = ()
-        if isinstance(entry, Saved):
-            tickets = (entry.ticket,)
-            entry = entry.entry
+        entry: Any = given
+        if isinstance(given, Saved):
+            entry = given.entry
+            tickets = (given.ticket,) if given.ticket else ()
         try:
             if isinstance(entry, Step):
                 self._end_step(entry, tickets)
@@ -77,8 +78,10 @@ class Packer:
                 self._add_deferred(entry, tickets)
             elif isinstance(entry, Status):
                 self._add_status(entry)
-            else:
+            elif isinstance(entry[0], StepId):
                 self._add_node(entry, tickets)
+            else:
+                self._end_step(step_of(entry), tickets)
         except Exception as error:
             self._lose(error)
 

@@ -20,7 +20,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
-from typing import NamedTuple
 
 if sys.platform != "win32":
     import fcntl
@@ -38,11 +37,8 @@ _RECORD = struct.Struct("<BII")  # whether it is live, its payload's length, and
 _END = bytes(_RECORD.size)
 
 
-class Ticket(NamedTuple):
-    """Where a record is. Each use of a half of a log has a generation of its own."""
-
-    generation: int
-    offset: int
+Ticket = tuple[int, int]
+"""A record's generation and offset. Each use of a half of a log has a generation of its own."""
 
 
 class _Log:
@@ -58,6 +54,7 @@ class _Log:
         self._appending = threading.Lock()
         self._generation = max(self._generation_of(half) for half in (0, 1))
         self._end = self._starts[self._generation % 2] + _NUMBER.size
+        self._look_again_at = 0  # up to this offset there is room, and no reason to change halves
         self.is_complete = True
         """No record has been refused, or overwritten while it was live."""
 
@@ -67,14 +64,15 @@ class _Log:
             self.is_complete = False
             return None
         try:
-            self._make_room(size)
+            if self._end + size > self._look_again_at:
+                self._make_room(size)
             offset = self._end
             # What was there may look like a record, so the head, which makes this one count, is written last.
             self._memory[offset + _RECORD.size : offset + size + len(_END)] = payload + _END
             _RECORD.pack_into(self._memory, offset, live, len(payload), zlib.crc32(payload))
             self._live[self._generation % 2].add(offset)
             self._end = offset + size
-            return Ticket(self._generation, offset)
+            return self._generation, offset
         finally:
             self._appending.release()
 
@@ -97,7 +95,7 @@ class _Log:
                 if not length or zlib.crc32(payload) != checksum:
                     break
                 if live:
-                    found.append((Ticket(generation, offset), payload))
+                    found.append(((generation, offset), payload))
                     self._live[generation % 2].add(offset)
                 offset += _RECORD.size + length
             self._end = offset
@@ -109,7 +107,9 @@ class _Log:
         used = self._end - self._starts[half]
         fits = used + size + len(_END) <= _HALF_BYTES
         if fits and (used < _SWITCH_AFTER_BYTES or self._live[other]):
+            self._look_again_at = min(self._end + _SWITCH_AFTER_BYTES, self._starts[half] + _HALF_BYTES - len(_END))
             return
+        self._look_again_at = 0
         if self._live[other]:
             self.is_complete = False
             self._live[other].clear()
@@ -222,9 +222,8 @@ def has_owner(path: Path) -> bool:
 
 def find_orphans(address: str, run: str) -> list[Path]:
     """The files that ended processes of this run have left, oldest first."""
-    prefix = _prefix(address, run)
     changed = {}
-    for path in _files(prefix):
+    for path in _files(_prefix(address, run)):
         with suppress(OSError):
             if not has_owner(path):
                 changed[path] = path.stat().st_mtime

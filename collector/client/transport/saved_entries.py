@@ -5,7 +5,7 @@ import operator
 from dataclasses import fields
 from typing import Any
 
-from collector.client.transport.entries import Deferred, Entry, SavedCode, Status, TimedOp, plain_frames
+from collector.client.transport.entries import Deferred, Entry, SavedCode, Status, StepEntry, TimedOp, plain_frames
 from collector.model.events import StepId
 from collector.model.recording import Step
 
@@ -30,8 +30,13 @@ def dump(entry: Entry) -> bytes | None:
         return None
 
 
-def load(data: bytes) -> Entry:
-    kind, step_fields, rest = marshal.loads(data)
+def load(data: bytes) -> Entry | StepEntry:
+    """`data` is from `dump`, or is a `StepEntry` as marshal writes it."""
+    saved = marshal.loads(data)
+    if len(saved) != 3:
+        step_entry: StepEntry = saved
+        return step_entry
+    kind, step_fields, rest = saved
     step: Any = step_fields and StepId(*step_fields)
     if kind == _STEP:
         return Step(step, *rest)

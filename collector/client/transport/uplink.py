@@ -1,5 +1,6 @@
 """One stream's way to the daemon: inbox, packer, outbox, sender, and the two threads that drive them."""
 
+import marshal
 import threading
 import time
 from collections import deque
@@ -15,7 +16,7 @@ from collector.client.notices import warn_once
 from collector.client.transport import saved_entries
 from collector.client.transport.connection import Route
 from collector.client.transport.definitions import Definitions
-from collector.client.transport.entries import Deferred, Entry, Saved, Status, TimedOp
+from collector.client.transport.entries import Deferred, Entry, Saved, Status, StepEntry, TimedOp
 from collector.client.transport.outbox import Outbox
 from collector.client.transport.packer import Packer
 from collector.client.transport.rescue_file import RescueFile, has_owner
@@ -24,6 +25,7 @@ from collector.model.recording import Step
 from collector.model.run_settings import RunSettings
 
 _TICK_SECONDS = 0.5
+_QUIET_TICK_SECONDS = 1.0  # without ops a batch is small, and costs about the same however many steps it holds
 _ENTRY_BYTES = 256  # about what a raw entry takes
 _FRAME_BYTES = 96  # and each frame of its stack
 _MAX_DEFERRED = 8  # each may hold a whole trace
@@ -95,6 +97,19 @@ class Uplink:
         elif type(entry) is Deferred:
             self._deferred += 1
         if len(self.inbox) > self.inbox_limit or self._deferred > _MAX_DEFERRED or self._frames > self._max_frames:
+            self.relieve()
+
+    def add_step(self, entry: StepEntry) -> None:
+        """As `add`, with as little work as can be, since every step comes this way."""
+        if self._thread is None:
+            self.start()
+        file = self.outbox.rescue
+        try:
+            ticket = file.entries.append(marshal.dumps(entry)) if file else None
+        except ValueError:  # closed meanwhile, or a number of a type that marshal does not know
+            ticket = None
+        self.inbox.append(Saved(entry, ticket))
+        if len(self.inbox) > self.inbox_limit:
             self.relieve()
 
     def relieve(self) -> None:
@@ -248,8 +263,9 @@ class Uplink:
 
     def _run(self) -> None:
         self._wait_for_settings()
+        has_ops = True
         while not self._closed:
-            requests = self._next_requests()
+            requests = self._next_requests(_TICK_SECONDS if has_ops else _QUIET_TICK_SECONDS)
             flushing = any(request.flush for request in requests)
             has_ops = self._pack()
             self._packer.release(everything=flushing)
@@ -272,11 +288,11 @@ class Uplink:
             if self._sender.tried.wait(0.02):
                 return
 
-    def _next_requests(self) -> list[_Request]:
+    def _next_requests(self, timeout: float) -> list[_Request]:
         """Empty after a tick without any."""
         requests = []
         with suppress(Empty):
-            requests.append(self._requests.get(timeout=_TICK_SECONDS))
+            requests.append(self._requests.get(timeout=timeout))
             while True:
                 requests.append(self._requests.get_nowait())
         return requests
