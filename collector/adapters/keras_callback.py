@@ -48,5 +48,5 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if backend == "jax":
             from collector.adapters.jax.adapter import JaxTracer
 
-            return JaxTracer()
+            return JaxTracer(client)
         raise InputError(f"KerasCallback cannot trace the {backend} backend; for torch, use `opcollector exec`")

@@ -19,7 +19,8 @@ class NotTraced(Exception):
 class Tracer(Protocol):
     """A framework's profiler. Whatever it raises costs that step's trace, and one warning."""
 
-    def start(self) -> None: ...
+    def start(self) -> int | None:
+        """Where the host runs ahead, it may wait for the work of earlier steps, and returns for how many ns it did."""
 
     def settle(self) -> None:
         """Waits for the work that the step has started. That time belongs to the step."""
@@ -32,30 +33,43 @@ class SampledSteps:
     """For one thread, which calls `begin` and `end` in turn."""
 
     def __init__(self, client: Client, tracer: Tracer) -> None:
-        self._client, self._tracer = client, tracer
+        self._client = client
+        self._tracer = tracer
         self._number = -1
         self._start_ns: int | None = None
         self._tracing = False
         self._switching_ns = 0
         self._plain_ns: deque[int] = deque(maxlen=15)  # the durations of recent steps without a trace
+        self._plain_steps = 0  # since the last traced one
+        self._plain_since_ns = 0
+        self._pace_ns = 0  # their mean length with the devices' work, if the host runs ahead
 
     def begin(self, number: int | None = None) -> bool:
         """Returns whether the step is traced. A step that never reached its `end` is forgotten."""
         self.abandon()
         self._number = self._number + 1 if number is None else number
         asked_ns = now_ns()
+        waited_ns = None
         if self._client.should_profile(self._number):
             try:
-                self._tracer.start()
+                waited_ns = self._tracer.start()
                 self._tracing = True
             except Exception as error:
                 _warn(error)
         self._client.meter.begin_step(self._number)
         self._start_ns = now_ns()
-        self._switching_ns = self._start_ns - asked_ns
-        if self._tracing:
-            self._client.meter.discount(self._switching_ns)
-        return self._tracing
+        if not self._tracing:
+            self._plain_since_ns = self._plain_since_ns if self._plain_steps else self._start_ns
+            self._plain_steps += 1
+            return False
+
+        caught_up_ns = asked_ns + (waited_ns or 0)  # the job would have had to wait for that work anyway
+        if waited_ns is not None and self._plain_steps:
+            self._pace_ns = (caught_up_ns - self._plain_since_ns) // self._plain_steps
+        self._plain_steps = 0
+        self._switching_ns = self._start_ns - caught_up_ns
+        self._client.meter.discount(self._switching_ns)
+        return True
 
     def renumber(self, number: int) -> None:
         """Gives the step in progress another number."""
@@ -72,8 +86,7 @@ class SampledSteps:
             self._client.report_step(self._number, start_ns, finish_ns, error=error)
             return
         finish_ns, read = self._stop()
-        slowdown_ns = finish_ns - start_ns - statistics.median_low(self._plain_ns) if self._plain_ns else 0
-        overhead_ns = self._switching_ns + max(slowdown_ns, 0) + now_ns() - finish_ns
+        overhead_ns = self._switching_ns + self._slowdown_ns(finish_ns - start_ns) + now_ns() - finish_ns
         self._client.report_step(
             self._number, start_ns, finish_ns, recording=read, overhead_ns=overhead_ns if read else 0, error=error
         )
@@ -84,6 +97,12 @@ class SampledSteps:
         self._start_ns = None
         if self._tracing:
             self._stop()
+
+    def _slowdown_ns(self, traced_ns: int) -> int:
+        if not self._plain_ns:
+            return 0
+        plain_ns = max(statistics.median_low(self._plain_ns), self._pace_ns)
+        return max(traced_ns - plain_ns, 0)
 
     def _stop(self) -> tuple[int, Callable[[], Recording] | None]:
         self._tracing = False

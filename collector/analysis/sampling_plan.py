@@ -5,18 +5,21 @@ import statistics
 from collections.abc import Collection
 
 import numpy as np
+from numpy.typing import NDArray
 
 from collector.model.history.steps import StepRows
 from collector.model.profile import LIVE_NS, Profile, StepCounts
 from collector.model.run_settings import RunSettings
 from collector.model.sampling import rate_at
 
-_LEAD_NS = 2 * 10**9  # a worker sends twice a second, and learns of the plan from the reply
+_LEAD_NS = 3 * 10**9  # a worker sends each second, and learns of the plan from the reply
 _SPARE_STEPS = 2
 _LARGEST_STEP = 2**62
 _SHORTEST_STEP_NS = 1000
 _RECENT_COSTS = 5
 _RECENT_STEPS = 50
+_PACE_STEPS = 500
+_LEAST_OPS_PART = 0.2
 _TOLERANCE = 0.2  # the rate stays while it is at most this much below what the budget allows
 _HEADROOM = 0.9  # a new rate uses this much of the budget, so that a small rise in cost needs no new plan
 _PROBING_RATE = 0.01
@@ -31,9 +34,10 @@ def new_rate(profile: Profile, settings: RunSettings) -> tuple[int, float] | Non
 
     from_step = step_ahead(profile)
     planned = rate_at(settings.rates, from_step)
-    allowed = allowed_rate(_of_live_processes(rows), settings.overhead_budget)
+    budget = ops_budget(profile, settings.overhead_budget)
+    allowed = allowed_rate(_of_live_processes(rows), budget)
     if not allowed:
-        allowed = allowed_rate(rows, settings.overhead_budget)
+        allowed = allowed_rate(rows, budget)
 
     if allowed is None:
         if _needs_probing(rows, planned):
@@ -44,6 +48,19 @@ def new_rate(profile: Profile, settings: RunSettings) -> tuple[int, float] | Non
     if allowed >= 1:
         return from_step, 1.0
     return from_step, allowed * _HEADROOM
+
+
+def ops_budget(profile: Profile, budget: float) -> float:
+    """What vitals and stack samples leave of the budget, and at least a fifth of it.
+
+    They count with their CPU time, or with the least that the step times prove them to cost, if that is more.
+    """
+    costs = []
+    for worker in profile.workers.values():
+        if overhead := worker.info.overhead:
+            costs.append(max(overhead.cpu_share, overhead.layers_share - overhead.layers_error, 0))
+    others = statistics.median(costs) if costs else 0
+    return max(budget - others, budget * _LEAST_OPS_PART)
 
 
 def allowed_rate(rows: StepRows, budget: float) -> float | None:
@@ -101,7 +118,29 @@ def _typical_cost_ns(rows_with_cost: StepRows) -> int:
 
 
 def _typical_step_ns(rows: StepRows) -> float:
-    """The median duration of the recent steps, leaving out the profiled ones if there are others."""
+    """The wall time that a step takes.
+
+    Where the host runs ahead of the device, most steps return at once and a few wait for all the others. Their median
+    says nothing then, so the mean time from one step to the next counts too.
+    """
+    return max(_median_duration_ns(rows), _mean_pace_ns(rows))
+
+
+def _mean_pace_ns(rows: StepRows) -> float:
+    """Of the process that reported last. Its longest step counts as the second longest, since it may be a one-off."""
+    recent = _of_last_process(rows)[-_PACE_STEPS:]
+    elapsed_ns = np.diff(recent["start_ns"])
+    is_plain = (recent["profiled"][:-1] == 0) & (elapsed_ns > 0)
+    if "startup_ns" in recent.vitals:
+        is_plain &= np.isnan(recent.vital("startup_ns")[:-1])  # a first step compiles
+    elapsed_ns = np.sort(elapsed_ns[is_plain])
+    if len(elapsed_ns) < 2:
+        return 0
+    return float(np.minimum(elapsed_ns, elapsed_ns[-2]).mean())
+
+
+def _median_duration_ns(rows: StepRows) -> float:
+    """Of the recent steps, leaving out the profiled ones if there are others."""
     unprofiled = rows[rows["profiled"] == 0]
     if len(unprofiled):
         rows = unprofiled
@@ -126,6 +165,12 @@ def _of_live_processes(rows: StepRows) -> StepRows:
     return rows[np.isin(rows["stream"], live_streams)]
 
 
+def _of_last_process(rows: StepRows) -> StepRows:
+    last = rows[-1:]
+    is_its_own: NDArray[np.bool_] = (rows["worker"] == last["worker"]) & (rows["stream"] == last["stream"])
+    return rows[is_its_own]
+
+
 def _latest_steps(rows: StepRows, count: int) -> list[int]:
     """The step numbers that arrived last."""
     steps, distances_from_end = np.unique(rows["step"][::-1], return_index=True)
@@ -137,9 +182,7 @@ def _ns_per_step(rows: StepRows) -> float:
     """The time from one step's start to the next one's, by the clock of the process that reported last."""
     if len(rows) == 0:
         return _LEAD_NS
-    last = rows[-1:]
-    of_last_process = (rows["worker"] == last["worker"]) & (rows["stream"] == last["stream"])
-    recent = rows[of_last_process][-_RECENT_STEPS:]
+    recent = _of_last_process(rows)[-_RECENT_STEPS:]
 
     steps_advanced = np.diff(recent["step"])
     elapsed_ns = np.diff(recent["start_ns"])
@@ -147,5 +190,5 @@ def _ns_per_step(rows: StepRows) -> float:
     if went_forward.any():
         pace_ns = float(np.median(elapsed_ns[went_forward] / steps_advanced[went_forward]))
     else:
-        pace_ns = float(last["duration_ns"][0])
+        pace_ns = float(rows["duration_ns"][-1])
     return max(pace_ns, _SHORTEST_STEP_NS)

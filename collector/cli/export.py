@@ -1,4 +1,4 @@
-"""`opcollector export profile`, `op-metrics`, `pprof` and `timeline`."""
+"""`opcollector export profile`, `op-metrics`, `pprof`, `stacks` and `timeline`."""
 
 import gzip
 from collections.abc import Iterator

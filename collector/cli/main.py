@@ -23,6 +23,7 @@ _MODULES = {
     "runs": "runs",
     "settings": "runs",
     "delete": "runs",
+    "stacks": "stacks",
     "view": "views",
     "report": "report",
     "diff": "diff",

@@ -15,6 +15,13 @@ from collector.proto.v1.query_pb2 import ListRunsResponse, RunSummary
 
 app = typer.Typer()
 
+
+def _overhead(row: Row) -> str:
+    if row["overhead"] is None:
+        return "not known yet"
+    return f"{row['overhead']:.1%} ({row['overhead_low']:.1%} to {row['overhead_high']:.1%})"
+
+
 _RUN_COLUMNS = (
     Column("name", "RUN"),
     Column("state", "STATE"),
@@ -26,6 +33,7 @@ _RUN_COLUMNS = (
     Column("dropped_steps", "DROPPED", number, optional=True),
     Column("goodput", "GOODPUT", percent, optional=True),
     Column("open_findings", "FINDINGS", optional=True),
+    Column("overhead", "OVERHEAD", str, value=_overhead),
     Column("last_seen_ns", "LAST SEEN", ago),
 )
 
@@ -50,6 +58,11 @@ def runs(
     for run in response.runs:
         if run.last_failure:
             note(f"{run.name}: the last failure was on {run.last_failure}")
+        if run.lasting_overhead:
+            note(
+                f"{run.name}: steps have been {run.lasting_overhead:.0%} slower since step {run.lasting_overhead_step} "
+                "was profiled; if the profiler is the cause, OPCOLLECTOR_DISABLE=ops avoids it"
+            )
     for text in response.notes:
         note(f"note: {text}")
     if not response.runs:

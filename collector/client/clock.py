@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import deque
 
 _EPOCH_NS = time.time_ns() - time.perf_counter_ns()
 
@@ -13,24 +12,16 @@ def now_ns() -> int:
 
 
 class OwnCost:
-    """Sums up the time that watching costs, over the client's threads."""
+    """Sums up the time that watching costs. Threads add without a lock, since a rare lost term does not matter."""
 
     def __init__(self) -> None:
+        self.total_ns = 0
         self._thread = threading.local()
-        self._parts_ns: deque[int] = deque(maxlen=10_000)
-
-    def add(self, time_ns: int) -> None:
-        self._parts_ns.append(time_ns)
 
     def count_thread(self, *, is_watching: bool = True) -> None:
         """Adds the calling thread's CPU time since its last call, unless that went into something else."""
         spent_ns = time.thread_time_ns()
-        if is_watching:
-            self.add(spent_ns - getattr(self._thread, "spent_ns", spent_ns))
+        before_ns = getattr(self._thread, "spent_ns", spent_ns)
         self._thread.spent_ns = spent_ns
-
-    def take_ns(self) -> int:
-        total_ns = 0
-        while self._parts_ns:
-            total_ns += self._parts_ns.popleft()
-        return total_ns
+        if is_watching:
+            self.total_ns += spent_ns - before_ns

@@ -1,9 +1,12 @@
 """The typed client for questions and for changes to a run. Answers are the messages of the protos."""
 
+import time
 from collections.abc import Collection, Iterable
 from typing import BinaryIO, Literal
 
-from collector.client.transport.connection import Connection
+import grpc
+
+from collector.client.transport.connection import CollectorError, Connection
 from collector.formats.tfprof.view_output import deliver, request_for
 from collector.formats.tfprof.view_result import Result
 from collector.model.tfprof.options import Options, step_selector
@@ -20,8 +23,10 @@ from collector.proto.v1.ingest_pb2 import RunSettings, StepRange
 from collector.proto.v1.query_pb2 import Coverage, Selector, TopRequest
 from collector.proto.v1.query_pb2_grpc import QueryStub
 from collector.proto.v1.reports_pb2_grpc import ReportsStub
-from collector.proto.v1.sampling_pb2 import CaptureRequest
+from collector.proto.v1.sampling_pb2 import CaptureRequest, RequestPulsesRequest
 from collector.proto.v1.sampling_pb2_grpc import SamplingStub
+from collector.proto.v1.stacks_pb2 import ExportStacksRequest, StacksRequest, StacksResponse
+from collector.proto.v1.stacks_pb2_grpc import StacksStub
 from collector.proto.v1.steps_pb2 import StepsRequest, StepsResponse
 from collector.proto.v1.steps_pb2_grpc import StepsStub
 from collector.proto.v1.tfprof_pb2 import GraphNodeProto, MultiGraphNodeProto
@@ -56,6 +61,35 @@ class QueryClient(Connection):
         """Each worker's steps with their vitals; all of those unless some are named."""
         request = StepsRequest(run=run, selector=selector, vital=vitals, last=last)
         return self._call(StepsStub(self._channel).GetSteps, request)
+
+    def stacks(self, run: str, *, limit: int = 0, selector: Selector | None = None) -> StacksResponse:
+        """Sampled time by line."""
+        return self._call(StacksStub(self._channel).GetStacks, StacksRequest(run=run, selector=selector, limit=limit))
+
+    def stacks_now(self, run: str, *, selector: Selector | None = None, wait: float = 10.0) -> StacksResponse:
+        """Asks every worker where it is, and waits up to `wait` seconds for them.
+
+        Asking takes the admin right. Without it, the answer has the pulses that overdue workers send by themselves.
+        """
+        get_stacks = StacksStub(self._channel).GetStacks
+        request = StacksRequest(run=run, selector=selector, now=True)
+        try:
+            asked = self._call(SamplingStub(self._channel).RequestPulses, RequestPulsesRequest(run=run))
+        except CollectorError as error:
+            if error.code != grpc.StatusCode.PERMISSION_DENIED:
+                raise
+            response = self._call(get_stacks, request)
+            response.coverage.notes.append(
+                "only overdue workers are shown; asking all takes a token with the admin right"
+            )
+            del response.silent_workers[:]
+            return response
+
+        request.pulse_request = asked.pulse_request
+        deadline = time.monotonic() + wait
+        while (response := self._call(get_stacks, request)).silent_workers and time.monotonic() < deadline:
+            time.sleep(0.25)
+        return response
 
     def diagnose(self, run: str, *, selector: Selector | None = None) -> findings_pb2.DiagnoseResponse:
         request = findings_pb2.DiagnoseRequest(run=run, selector=selector)
@@ -159,6 +193,11 @@ class QueryClient(Connection):
         """Writes a gzipped pprof profile."""
         request = reports_pb2.ExportPprofRequest(run=run, selector=selector)
         return self._download(ReportsStub(self._channel).ExportPprof, request, out)
+
+    def export_stacks(self, run: str, out: BinaryIO, *, selector: Selector | None = None) -> Coverage:
+        """Writes the stack samples as a gzipped pprof profile."""
+        request = ExportStacksRequest(run=run, selector=selector)
+        return self._download(StacksStub(self._channel).ExportStacks, request, out)
 
     def export_timeline(
         self, run: str, out: BinaryIO, *, selector: Selector | None = None, op_ids: Iterable[int] = ()

@@ -291,7 +291,7 @@ class Client:
     ) -> None:
         began_ns = time.perf_counter_ns()
         meter = self.meter
-        vitals, missing = meter.end_step(step.number, start_ns, finish_ns)
+        vitals, missing = meter.end_step(step.number, start_ns, finish_ns, profiled)
         code, message = (0, "") if error is None else code_and_message(error)
         entry = (*step, start_ns, finish_ns, code, message, profiled, overhead_ns, vitals)
         if missing or meter.late.held:
@@ -302,7 +302,7 @@ class Client:
             self._uplink.add_step(entry)
 
         spent_ns = time.perf_counter_ns() - began_ns
-        meter.cost.add(min(spent_ns, _MOST_END_NS))
+        meter.cost.total_ns += min(spent_ns, _MOST_END_NS)
         if meter.unwatched:
             meter.discount(spent_ns)
 

@@ -15,38 +15,65 @@ SAMPLE_TYPES = (("time", "microseconds"), ("bytes", "bytes"), ("flops", "count")
 _FRAME_NAME = re.compile(r"(.*?):(\d{1,9}):(.*)", re.DOTALL)
 
 
+class _Writer:
+    """Gives each string, function and line its number, once."""
+
+    def __init__(self, sample_types: Iterable[tuple[str, str]]) -> None:
+        self._profile = PprofProfile()
+        self._strings = {"": 0}
+        self._functions: dict[tuple[str, str], int] = {}
+        self._locations: dict[Frame, int] = {}
+        self._stacks: dict[tuple[Frame, ...], list[int]] = {}
+        for name, unit in sample_types:
+            self._profile.sample_type.add(type=self._string(name), unit=self._string(unit))
+        self._profile.default_sample_type = self._profile.sample_type[0].type
+
+    def add(self, stack: tuple[Frame, ...], values: Sequence[int], **labels: str) -> None:
+        """A value past 63 bits saturates. An empty label is left out."""
+        if not any(values):
+            return
+        if stack not in self._stacks:
+            self._stacks[stack] = [self._location(frame) for frame in reversed(stack)]
+        saturated = [min(value, 2**63 - 1) for value in values]
+        sample = self._profile.sample.add(location_id=self._stacks[stack], value=saturated)
+        for key, text in labels.items():
+            if text:
+                sample.label.add(key=self._string(key), str=self._string(text))
+
+    def finish(self) -> bytes:
+        self._profile.string_table.extend(self._strings)
+        return gzip.compress(self._profile.SerializeToString(), compresslevel=6, mtime=0)
+
+    def _string(self, text: str) -> int:
+        return self._strings.setdefault(text, len(self._strings))
+
+    def _function(self, file: str, name: str) -> int:
+        if (file, name) not in self._functions:
+            number = self._functions[file, name] = len(self._functions) + 1
+            self._profile.function.add(id=number, name=self._string(name), filename=self._string(file))
+        return self._functions[file, name]
+
+    def _location(self, frame: Frame) -> int:
+        if frame not in self._locations:
+            line = PprofProfile.Line(function_id=self._function(frame.file, frame.function), line=frame.line)
+            number = self._locations[frame] = len(self._locations) + 1
+            self._profile.location.add(id=number, line=[line])
+        return self._locations[frame]
+
+
 def pprof_of_samples(samples: Iterable[Sample]) -> bytes:
-    """A value past 63 bits saturates."""
-    profile = PprofProfile()
-    strings = {"": 0}
-    functions: dict[tuple[str, str], int] = {}
-    locations: dict[Frame, int] = {}
-
-    def string(text: str) -> int:
-        return strings.setdefault(text, len(strings))
-
-    def location(frame: Frame) -> int:
-        if frame not in locations:
-            if (frame.file, frame.function) not in functions:
-                functions[frame.file, frame.function] = len(functions) + 1
-                profile.function.add(id=len(functions), name=string(frame.function), filename=string(frame.file))
-            locations[frame] = len(locations) + 1
-            line = PprofProfile.Line(function_id=functions[frame.file, frame.function], line=frame.line)
-            profile.location.add(id=len(locations), line=[line])
-        return locations[frame]
-
-    for name, unit in SAMPLE_TYPES:
-        profile.sample_type.add(type=string(name), unit=string(unit))
-    profile.default_sample_type = profile.sample_type[0].type
-    stacks: dict[tuple[Frame, ...], list[int]] = {}
+    writer = _Writer(SAMPLE_TYPES)
     for stack, worker, values in samples:
-        if any(values):
-            ids = stacks.get(stack) or stacks.setdefault(stack, [location(frame) for frame in reversed(stack)])
-            sample = profile.sample.add(location_id=ids, value=[min(value, 2**63 - 1) for value in values])
-            if worker:
-                sample.label.add(key=string("worker"), str=string(worker))
-    profile.string_table.extend(strings)
-    return gzip.compress(profile.SerializeToString(), compresslevel=6, mtime=0)
+        writer.add(stack, values, worker=worker)
+    return writer.finish()
+
+
+def pprof_of_stack_times(times: Iterable[tuple[tuple[Frame, ...], str, str, int]]) -> bytes:
+    """Each has a stack, a worker, the source of the samples, and the nanoseconds for which the stack was seen."""
+    writer = _Writer([("wall", "nanoseconds")])
+    for stack, worker, source, time_ns in times:
+        writer.add(stack, [time_ns], worker=worker, source=source)
+    return writer.finish()
 
 
 def pprof_of_code_view(root: MultiGraphNodeProto) -> bytes:

@@ -36,7 +36,6 @@ VITALS = (
     Vital("gc_ns", Summary.SUM, "Pauses for Python's garbage collection."),
     Vital("cpu_ns", Summary.SUM, "CPU time of the thread that runs the steps."),
     Vital("runqueue_ns", Summary.SUM, "Time for which that thread wanted a CPU and got none."),
-    Vital("watching_ns", Summary.SUM, "CPU time that went into vitals, stack samples and sending them."),
     Vital("unwatched", Summary.SUM, "1 in a step that ran with the layers off, to show what they cost."),
     Vital("rss_bytes", Summary.MAX, "Resident memory at the step's end."),
     Vital("memory_limit_bytes", Summary.LAST, "The most resident memory that the worker can have."),

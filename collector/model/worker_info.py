@@ -15,6 +15,19 @@ class ProcessGroup:
 
 
 @dataclass(frozen=True, slots=True)
+class Overhead:
+    """What being watched costs a worker. See `Overhead` in batch.proto."""
+
+    compared_steps: int = 0
+    layers_share: float = 0.0
+    layers_error: float = 0.0
+    ops_share: float = 0.0
+    cpu_share: float = 0.0
+    lasting_share: float = 0.0
+    lasting_step: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerInfo:
     """What is unknown is empty, 0 or None. `devices` are UUIDs, and `warnings` say what could not be measured."""
 
@@ -25,6 +38,7 @@ class WorkerInfo:
     groups: tuple[ProcessGroup, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    overhead: Overhead | None = None
 
 
 @lru_cache(maxsize=4096)

@@ -12,6 +12,7 @@ QUESTIONS = (
     "goodput",
     "waits",
     "steps",
+    "stacks",
     "top",
     "view",
     "report",

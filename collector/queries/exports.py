@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Generic
 from collector.model.tiers import Tier
 from collector.proto.v1.query_pb2 import Coverage, ExportProfileRequest, GetOpMetricsRequest, GetOpMetricsResponse
 from collector.proto.v1.reports_pb2 import ExportPprofRequest, ExportTimelineRequest
+from collector.proto.v1.stacks_pb2 import ExportStacksRequest
 from collector.queries.query import Query, Request
 
 # What needs numpy is imported where it is used, so that a command that only asks a daemon starts sooner.
@@ -62,6 +63,17 @@ def _write_pprof(out: BinaryIO, profile: Profile, request: ExportPprofRequest, c
     return profile.noting(*notes).coverage()
 
 
+def _write_stacks(out: BinaryIO, profile: Profile, request: ExportStacksRequest, context: Context) -> Coverage:
+    from collector.analysis.stacks import stack_times
+    from collector.formats.pprof import pprof_of_stack_times
+
+    times = [(one.frames, one.worker, one.source.name.lower(), one.time_ns) for one in stack_times(profile)]
+    out.write(pprof_of_stack_times(times))
+    coverage = profile.noting(*([] if times else ["this selection has no stack samples"])).coverage()
+    coverage.profiled_steps = coverage.steps  # the file has no ops
+    return coverage
+
+
 def _write_timeline(out: BinaryIO, profile: Profile, request: ExportTimelineRequest, context: Context) -> Coverage:
     from collector.analysis.device_time.critical_ops import CriticalPaths
     from collector.formats.chrome.timeline import write_timeline
@@ -95,6 +107,13 @@ EXPORTS: dict[str, Export[Any]] = {
         write=_write_pprof,
         suffix="pprof.pb.gz",
         help="Time, bytes and flops of a step by Python stack, for `go tool pprof`.",
+    ),
+    "stacks": Export(
+        ExportStacksRequest,
+        needs=Tier.STACKS | Tier.NO_OPS,
+        write=_write_stacks,
+        suffix="stacks.pb.gz",
+        help="Wall time by sampled Python stack, for `go tool pprof`.",
     ),
     "timeline": Export(
         ExportTimelineRequest,

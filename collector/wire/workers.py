@@ -1,13 +1,14 @@
 """What a worker says of itself, on the wire: stacks, their samples, pulses, and who it is."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from itertools import islice
 
 from collector.model.errors import InputError
 from collector.model.ops import Frame, shared_stack
 from collector.model.pulses import GroupProgress, Pulse, ThreadStack
 from collector.model.stacks import SampleSource, StackNode, StackSamples
-from collector.model.worker_info import ProcessGroup, WorkerInfo, shared_group
+from collector.model.worker_info import Overhead, ProcessGroup, WorkerInfo, shared_group
 from collector.proto.v1 import batch_pb2 as pb
 
 _STACKS_AT_ONCE = 10_000
@@ -102,6 +103,7 @@ def encode_info(info: WorkerInfo) -> pb.WorkerInfo:
         groups=groups,
         versions=info.versions,
         warnings=info.warnings,
+        overhead=pb.Overhead(**asdict(info.overhead)) if info.overhead else None,
     )
 
 
@@ -114,4 +116,12 @@ def decode_info(message: pb.WorkerInfo) -> WorkerInfo:
         groups=tuple(shared_group(ProcessGroup(one.name, one.description, tuple(one.ranks))) for one in message.groups),
         versions=dict(message.versions),
         warnings=tuple(message.warnings),
+        overhead=_decode_overhead(message.overhead) if message.HasField("overhead") else None,
     )
+
+
+def _decode_overhead(message: pb.Overhead) -> Overhead:
+    figures = {field.name: value for field, value in message.ListFields()}
+    if not all(abs(value) < 2**62 for value in figures.values()):
+        raise InputError("the figures of a worker's overhead must be finite, and below 2^62")
+    return Overhead(**figures)

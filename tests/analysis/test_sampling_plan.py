@@ -57,7 +57,7 @@ def test_a_run_that_missed_its_first_look_is_probed():
     assert new_rate(profile_of([worker("a", {})]), RunSettings())[1] > 0
 
 
-@pytest.mark.parametrize(("step_ms", "gap_ms", "lead"), [(10, 0, 200), (10, 90, 20), (30_000, 0, 1)])
-def test_a_plan_starts_two_seconds_ahead_of_the_foremost_worker(step_ms, gap_ms, lead):
+@pytest.mark.parametrize(("step_ms", "gap_ms", "lead"), [(10, 0, 300), (10, 90, 30), (30_000, 0, 1)])
+def test_a_plan_starts_three_seconds_ahead_of_the_foremost_worker(step_ms, gap_ms, lead):
     workers = [worker(name, {}, steps, step_ms, gap_ms) for name, steps in (("a", 99), ("b", 100))]
     assert step_ahead(profile_of(workers)) == 99 + 2 + lead

@@ -9,19 +9,26 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from collector.adapters.jax.programs import ProgramCost, with_programs
-from collector.adapters.sampled_steps import SampledSteps
+from collector.adapters.jax.vitals import watch_jax
+from collector.adapters.sampled_steps import NotTraced, SampledSteps
+from collector.client.clock import now_ns
+from collector.client.notices import warn_once
 from collector.client.worker import Client
 from collector.formats.xla.xplane import read_xspace
 from collector.model.recording import Recording
 
 _HLO_MODULE_ID = 5  # the number of the field `id` in XLA's HloModuleProto
+_PGLE = "no ops are traced while jax_enable_pgle is on, since it needs the profiler; vitals and stacks go on"
+_NO_CUDA_GRAPHS = (
+    "XLA runs without CUDA graphs while it is traced, so a profiled step may have gaps between kernels that others lack"
+)
 
 
 class JaxAdapter:
     """Reports the times of each `with adapter.step():`, and traces the steps that the run samples."""
 
     def __init__(self, client: Client) -> None:
-        self._steps = SampledSteps(client, JaxTracer())
+        self._steps = SampledSteps(client, JaxTracer(client))
 
     @contextmanager
     def step(self, number: int | None = None) -> Iterator[bool]:
@@ -36,16 +43,24 @@ class JaxAdapter:
 
 
 class JaxTracer:
-    def __init__(self) -> None:
+    def __init__(self, client: Client) -> None:
+        self._client = client
         self._costs: dict[int, ProgramCost | None] = {}
+        watch_jax(client)
 
-    def start(self) -> None:
+    def start(self) -> int:
+        self._check_profiler_is_free()
         # `jax.profiler.start_trace` would write two files for each step, and a session gives the trace as bytes.
         session = importlib.import_module("jax._src.lib")._profiler.ProfilerSession
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # stacks come from the compiled program, at no cost to the step
+        began_ns = now_ns()
         self.settle()
+        waited_ns = now_ns() - began_ns
         self._session = session(options)
+        if jax.default_backend() == "gpu":
+            self._client.monitor.warn(_NO_CUDA_GRAPHS)
+        return waited_ns
 
     def settle(self) -> None:
         jax.block_until_ready(jax.live_arrays())
@@ -53,6 +68,13 @@ class JaxTracer:
     def stop(self) -> Callable[[], Recording]:
         data = self._session.stop()
         return lambda: self._read(data)
+
+    def _check_profiler_is_free(self) -> None:
+        """With PGLE, JAX starts a profiler whenever it has compiled something, and raises if another one runs."""
+        if getattr(jax.config, "jax_enable_pgle", False) and getattr(jax.config, "jax_pgle_profiling_runs", 1) > 0:
+            self._client.monitor.warn(_PGLE)
+            warn_once("pgle", _PGLE)
+            raise NotTraced
 
     def _read(self, data: bytes) -> Recording:
         recording = read_xspace(data, one_step=True)

@@ -27,7 +27,8 @@ class SessionHook(tf.compat.v1.train.SessionRunHook):  # type: ignore[misc]
         return tf.compat.v1.train.SessionRunArgs(None, options=options)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        self._tracer.context, self._tracer.run_metadata = run_context, run_values.run_metadata
+        self._tracer.context = run_context
+        self._tracer.run_metadata = run_values.run_metadata
         self._steps.end()
         self._tracer.context = None  # it holds the fed batch
 

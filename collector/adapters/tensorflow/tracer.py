@@ -22,7 +22,8 @@ class TensorFlowTracer:
     """`step_function` gives the Python function that runs a step. The graphs behind it supply flops and stacks."""
 
     def __init__(self, client: Client, step_function: Callable[[], Any]) -> None:
-        self._client, self._step_function = client, step_function
+        self._client = client
+        self._step_function = step_function
         self._described: set[Any] = set()
 
     def start(self) -> None:
@@ -69,9 +70,8 @@ def op_log_of(graph: Any, run_metadata: Any = None, feeds: Mapping[Any, Any] | N
 
 def _describe(*arguments: Any, **options: Any) -> Any:
     logger = importlib.import_module("tensorflow.python.profiler.tfprof_logger")
-    with importlib.import_module(
-        "tensorflow.python.util.deprecation"
-    ).silence():  # its flop formulas warn of each other
+    deprecation = importlib.import_module("tensorflow.python.util.deprecation")
+    with deprecation.silence():  # its flop formulas warn of each other
         return logger.merge_default_with_oplog(*arguments, **options)
 
 

@@ -26,6 +26,8 @@ class StepEnd(NamedTuple):
     number: int
     finish_ns: int
     length_ns: int
+    profiled: bool = False
+    unwatched: bool = False
 
 
 class Meter:
@@ -151,7 +153,9 @@ class Meter:
             self._times_before = self._read_times() if self.enabled else {}
         self.steps_thread = threading.current_thread()
 
-    def end_step(self, number: int, start_ns: int, finish_ns: int) -> tuple[dict[str, int], list[LateVitals]]:
+    def end_step(
+        self, number: int, start_ns: int, finish_ns: int, profiled: bool = False
+    ) -> tuple[dict[str, int], list[LateVitals]]:
         """The step's vitals, and what will give more of them. The client calls this."""
         with self._lock:
             values, self._values = self._values, {}
@@ -160,7 +164,7 @@ class Meter:
 
             vitals = self._gap_before(start_ns)
             length_ns = finish_ns - start_ns + vitals.get("between_ns", 0)
-            self._note_end(StepEnd(number, finish_ns, length_ns))
+            self._note_end(StepEnd(number, finish_ns, length_ns, profiled, self.unwatched))
             self.steps_thread = self.steps_thread or threading.current_thread()
             self._steps += 1
             if not self.enabled:
@@ -176,7 +180,6 @@ class Meter:
             self._plan_next_step(length_ns)
             if measured or self.measuring:
                 self._add_host_vitals(vitals, measured=measured)
-            vitals["watching_ns"] = self.cost.take_ns()
             vitals.update(self._counted)
             for name, value in values.items():
                 vitals[name] = min(max(int(value), 0), MAX_VITAL_VALUE)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 
 from collector.client.clock import now_ns
 from collector.client.layers import Layers
@@ -16,13 +17,14 @@ from collector.client.notices import warn_once
 from collector.client.transport.entries import Status
 from collector.client.transport.rescuer import Rescuer
 from collector.client.transport.uplink import Uplink
-from collector.model.worker_info import WorkerInfo
+from collector.model.worker_info import Overhead, WorkerInfo
 
 _IDLE_INTERVAL_NS = 250_000_000
 _PULSE_CHECK_NS = 250_000_000
 _GAUGES_NS = 10**9
 _INFO_NS = 10 * 10**9
 _YOUNG_NS = 10 * 10**9  # a job makes its groups at its start, so it is asked more often then
+_OVERHEAD_NS = 60 * 10**9
 _ORPHANS_NS = 5 * 10**9
 _JOIN_SECONDS = 1.0
 
@@ -58,6 +60,8 @@ class Monitor(Readings):
         self._sent_info: tuple[WorkerInfo, int] | None = None
         self._thread: threading.Thread | None = None
         self._made_ns = now_ns()
+        self._overhead: Overhead | None = None
+        self._next_overhead_ns = self._made_ns + _YOUNG_NS // 2
         self._check_pulse = _Every(_PULSE_CHECK_NS)
         self._check_gauges = _Every(_GAUGES_NS)
         self._check_info = _Every(_INFO_NS)
@@ -92,6 +96,8 @@ class Monitor(Readings):
         self._meter.late.release(keep=0)
         if self._meter.has_begun:
             self._sampler.flush(closing=closing)
+            if closing:
+                self._measure_overhead()
             self._send_info()
 
     def close(self) -> None:
@@ -151,6 +157,8 @@ class Monitor(Readings):
         if self._check_gauges.is_due(moment_ns):
             if self._layers.vitals:
                 self._meter.gauges = self.gauges()
+            if moment_ns >= self._next_overhead_ns:
+                self._measure_overhead()
             if self._check_info.is_due(moment_ns) or moment_ns - self._made_ns < _YOUNG_NS:
                 self._send_info()
 
@@ -171,7 +179,14 @@ class Monitor(Readings):
 
     def _send_info(self) -> None:
         """Again after each interruption, in which the daemon may have lost the run."""
-        news = self.info(), self._uplink.interruptions
+        info = replace(self.info(), overhead=self._overhead)
+        news = info, self._uplink.interruptions
         if news != self._sent_info:
             self._sent_info = news
-            self._uplink.add(Status(info=news[0]))
+            self._uplink.add(Status(info=info))
+
+    def _measure_overhead(self) -> None:
+        """Ever more rarely, since each new figure has the worker's whole description sent again."""
+        self._overhead = self._sampler.overhead() or self._overhead
+        age_ns = now_ns() - self._made_ns
+        self._next_overhead_ns = now_ns() + min(max(age_ns, _INFO_NS), _OVERHEAD_NS)

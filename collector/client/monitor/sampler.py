@@ -6,12 +6,14 @@ from collections.abc import Iterable, Sequence
 from collector.client.clock import now_ns
 from collector.client.meter.meter import Meter, StepEnd
 from collector.client.monitor.frames import PlainFrame, RawFrame
+from collector.client.monitor.overhead import OverheadEstimate
 from collector.client.monitor.pace import Pace
 from collector.client.monitor.stack_table import StackTable
 from collector.client.monitor.windows import Windows
 from collector.client.transport.entries import Status
 from collector.client.transport.uplink import Uplink
 from collector.model.stacks import SampleSource
+from collector.model.worker_info import Overhead
 
 _INTERVAL_NS = 100_000_000
 
@@ -32,6 +34,7 @@ class Sampler:
         self._uplink = uplink
         self._table = StackTable()
         self._windows = Windows()
+        self._estimate = OverheadEstimate()
         self._lock = threading.RLock()
         self._extra_samples = float(_EXTRA_SAMPLES)
         self._sent_ns = self._defined_ns = now_ns()
@@ -84,12 +87,19 @@ class Sampler:
             if self._table.is_full:
                 self._table = StackTable()
 
+    def overhead(self) -> Overhead | None:
+        """None if no step has ended since the last call."""
+        with self._lock:
+            return self._estimate.result(self._meter.cost.total_ns, self._uplink.profiling_ns)
+
     def _follow_steps(self) -> None:
         ends: list[StepEnd] = []
         while self._meter.ends:
             ends.append(self._meter.ends.popleft())
         for end in ends:
-            self._windows.end_step(end, unusual=self.pace.is_unusual(end.length_ns))
+            unusual = self.pace.is_unusual(end.length_ns)
+            self._windows.end_step(end, unusual=unusual)
+            self._estimate.add(end, unusual=unusual)
         if ends:
             self.pace.add([end.length_ns for end in ends])
 

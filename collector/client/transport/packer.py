@@ -54,6 +54,7 @@ class Packer:
     def __init__(self, outbox: Outbox, definitions: Definitions) -> None:
         self.op_entries = 0
         """How many entries with ops it has been given."""
+        self.profiling_ns = 0
         self._outbox = outbox
         self._definitions = definitions
         self._open: defaultdict[StepId | None, _OpenStep] = defaultdict(_OpenStep)
@@ -200,6 +201,7 @@ class Packer:
         if recording.steps:
             last = recording.steps[-1]
             duration_seconds = (last.finish_ns - last.start_ns) / 1e9
+            self.profiling_ns += sum(step.overhead_ns for step in recording.steps)
             self._last_step = last
             self._owes_goodbye = True
             self._overdue_at = time.monotonic() + max(2 * duration_seconds, _MIN_OVERDUE_SECONDS)

@@ -88,6 +88,11 @@ class Uplink:
         """Rises whenever the daemon may have missed something that it was told."""
         return self._sender.reconnections + self.outbox.losses
 
+    @property
+    def profiling_ns(self) -> int:
+        """What the profiled steps that are packed have cost."""
+        return self._packer.profiling_ns
+
     def add(self, entry: Entry) -> None:
         if self._thread is None:
             self.start()

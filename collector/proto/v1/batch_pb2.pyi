@@ -1021,6 +1021,7 @@ class WorkerInfo(google.protobuf.message.Message):
     GROUPS_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    OVERHEAD_FIELD_NUMBER: builtins.int
     host: builtins.str
     pid: builtins.int
     rank: builtins.int
@@ -1039,6 +1040,8 @@ class WorkerInfo(google.protobuf.message.Message):
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What could not be measured, and why, in sentences for the user."""
 
+    @property
+    def overhead(self) -> global___Overhead: ...
     def __init__(
         self,
         *,
@@ -1049,12 +1052,55 @@ class WorkerInfo(google.protobuf.message.Message):
         groups: collections.abc.Iterable[global___ProcessGroup] | None = ...,
         versions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        overhead: global___Overhead | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "devices", b"devices", "groups", b"groups", "host", b"host", "pid", b"pid", "rank", b"rank", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "overhead", b"overhead", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "devices", b"devices", "groups", b"groups", "host", b"host", "overhead", b"overhead", "pid", b"pid", "rank", b"rank", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___WorkerInfo = WorkerInfo
+
+@typing.final
+class Overhead(google.protobuf.message.Message):
+    """What being watched costs a worker, by its own measurements. A share of 0.005 is 0.5% of its steps' time."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COMPARED_STEPS_FIELD_NUMBER: builtins.int
+    LAYERS_SHARE_FIELD_NUMBER: builtins.int
+    LAYERS_ERROR_FIELD_NUMBER: builtins.int
+    OPS_SHARE_FIELD_NUMBER: builtins.int
+    CPU_SHARE_FIELD_NUMBER: builtins.int
+    LASTING_SHARE_FIELD_NUMBER: builtins.int
+    LASTING_STEP_FIELD_NUMBER: builtins.int
+    compared_steps: builtins.int
+    """How many steps ran with vitals and stack samples off, and were held against their neighbours. While this is 0,
+    the next two are unknown.
+    """
+    layers_share: builtins.float
+    """How much longer the neighbours took, and half the width of that figure's 95% interval."""
+    layers_error: builtins.float
+    ops_share: builtins.float
+    """The cost of all profiled steps so far."""
+    cpu_share: builtins.float
+    """The CPU time that has lately gone into vitals, stack samples and sending them, on any thread."""
+    lasting_share: builtins.float
+    """If not 0: steps have been slower by this much ever since `lasting_step` was profiled."""
+    lasting_step: builtins.int
+    def __init__(
+        self,
+        *,
+        compared_steps: builtins.int = ...,
+        layers_share: builtins.float = ...,
+        layers_error: builtins.float = ...,
+        ops_share: builtins.float = ...,
+        cpu_share: builtins.float = ...,
+        lasting_share: builtins.float = ...,
+        lasting_step: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compared_steps", b"compared_steps", "cpu_share", b"cpu_share", "lasting_share", b"lasting_share", "lasting_step", b"lasting_step", "layers_error", b"layers_error", "layers_share", b"layers_share", "ops_share", b"ops_share"]) -> None: ...
+
+global___Overhead = Overhead
 
 @typing.final
 class ProcessGroup(google.protobuf.message.Message):

@@ -185,6 +185,12 @@ class RunSummary(google.protobuf.message.Message):
     OPEN_FINDINGS_FIELD_NUMBER: builtins.int
     WORST_FINDING_FIELD_NUMBER: builtins.int
     GOODPUT_FIELD_NUMBER: builtins.int
+    OVERHEAD_FIELD_NUMBER: builtins.int
+    OVERHEAD_LOW_FIELD_NUMBER: builtins.int
+    OVERHEAD_HIGH_FIELD_NUMBER: builtins.int
+    OVERHEAD_COMPARED_STEPS_FIELD_NUMBER: builtins.int
+    LASTING_OVERHEAD_FIELD_NUMBER: builtins.int
+    LASTING_OVERHEAD_STEP_FIELD_NUMBER: builtins.int
     name: builtins.str
     workers: builtins.int
     cores: builtins.int
@@ -205,6 +211,16 @@ class RunSummary(google.protobuf.message.Message):
     worst_finding: builtins.str
     goodput: builtins.float
     """The share of the wall time that went to productive steps."""
+    overhead: builtins.float
+    """What profiling costs the steps, as a share of their time, and its 95% interval. Absent while too few steps have run
+    with the layers off. The figures are those of the worker that has compared most steps.
+    """
+    overhead_low: builtins.float
+    overhead_high: builtins.float
+    overhead_compared_steps: builtins.int
+    lasting_overhead: builtins.float
+    """If not 0: a worker's steps have been slower by this share ever since that step was profiled."""
+    lasting_overhead_step: builtins.int
     @property
     def open_findings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The next three are from the daemon's own watch, and so are a few seconds old.
@@ -229,10 +245,23 @@ class RunSummary(google.protobuf.message.Message):
         open_findings: collections.abc.Iterable[builtins.str] | None = ...,
         worst_finding: builtins.str = ...,
         goodput: builtins.float | None = ...,
+        overhead: builtins.float | None = ...,
+        overhead_low: builtins.float | None = ...,
+        overhead_high: builtins.float | None = ...,
+        overhead_compared_steps: builtins.int = ...,
+        lasting_overhead: builtins.float = ...,
+        lasting_overhead_step: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_goodput", b"_goodput", "goodput", b"goodput"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_goodput", b"_goodput", "cores", b"cores", "dropped_steps", b"dropped_steps", "events", b"events", "failed_steps", b"failed_steps", "goodput", b"goodput", "incomplete_steps", b"incomplete_steps", "last_failure", b"last_failure", "last_seen_ns", b"last_seen_ns", "name", b"name", "open_findings", b"open_findings", "ops", b"ops", "state", b"state", "steps", b"steps", "workers", b"workers", "worst_finding", b"worst_finding"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_goodput", b"_goodput", "_overhead", b"_overhead", "_overhead_high", b"_overhead_high", "_overhead_low", b"_overhead_low", "goodput", b"goodput", "overhead", b"overhead", "overhead_high", b"overhead_high", "overhead_low", b"overhead_low"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_goodput", b"_goodput", "_overhead", b"_overhead", "_overhead_high", b"_overhead_high", "_overhead_low", b"_overhead_low", "cores", b"cores", "dropped_steps", b"dropped_steps", "events", b"events", "failed_steps", b"failed_steps", "goodput", b"goodput", "incomplete_steps", b"incomplete_steps", "last_failure", b"last_failure", "last_seen_ns", b"last_seen_ns", "lasting_overhead", b"lasting_overhead", "lasting_overhead_step", b"lasting_overhead_step", "name", b"name", "open_findings", b"open_findings", "ops", b"ops", "overhead", b"overhead", "overhead_compared_steps", b"overhead_compared_steps", "overhead_high", b"overhead_high", "overhead_low", b"overhead_low", "state", b"state", "steps", b"steps", "workers", b"workers", "worst_finding", b"worst_finding"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_goodput", b"_goodput"]) -> typing.Literal["goodput"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_overhead", b"_overhead"]) -> typing.Literal["overhead"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_overhead_high", b"_overhead_high"]) -> typing.Literal["overhead_high"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_overhead_low", b"_overhead_low"]) -> typing.Literal["overhead_low"] | None: ...
 
 global___RunSummary = RunSummary
 

@@ -15,15 +15,19 @@ _sym_db = _symbol_database.Default()
 from collector.proto.v1 import ingest_pb2 as collector_dot_proto_dot_v1_dot_ingest__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!collector/proto/v1/sampling.proto\x12\x0eopcollector.v1\x1a\x1f\x63ollector/proto/v1/ingest.proto\",\n\x0e\x43\x61ptureRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r2P\n\x08Sampling\x12\x44\n\x07\x43\x61pture\x12\x1e.opcollector.v1.CaptureRequest\x1a\x19.opcollector.v1.StepRangeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!collector/proto/v1/sampling.proto\x12\x0eopcollector.v1\x1a\x1f\x63ollector/proto/v1/ingest.proto\"#\n\x14RequestPulsesRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\".\n\x15RequestPulsesResponse\x12\x15\n\rpulse_request\x18\x01 \x01(\x04\",\n\x0e\x43\x61ptureRequest\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r2\xae\x01\n\x08Sampling\x12\x44\n\x07\x43\x61pture\x12\x1e.opcollector.v1.CaptureRequest\x1a\x19.opcollector.v1.StepRange\x12\\\n\rRequestPulses\x12$.opcollector.v1.RequestPulsesRequest\x1a%.opcollector.v1.RequestPulsesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'collector.proto.v1.sampling_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_CAPTUREREQUEST']._serialized_start=86
-  _globals['_CAPTUREREQUEST']._serialized_end=130
-  _globals['_SAMPLING']._serialized_start=132
-  _globals['_SAMPLING']._serialized_end=212
+  _globals['_REQUESTPULSESREQUEST']._serialized_start=86
+  _globals['_REQUESTPULSESREQUEST']._serialized_end=121
+  _globals['_REQUESTPULSESRESPONSE']._serialized_start=123
+  _globals['_REQUESTPULSESRESPONSE']._serialized_end=169
+  _globals['_CAPTUREREQUEST']._serialized_start=171
+  _globals['_CAPTUREREQUEST']._serialized_end=215
+  _globals['_SAMPLING']._serialized_start=218
+  _globals['_SAMPLING']._serialized_end=392
 # @@protoc_insertion_point(module_scope)

@@ -11,6 +11,37 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class RequestPulsesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["run", b"run"]) -> None: ...
+
+global___RequestPulsesRequest = RequestPulsesRequest
+
+@typing.final
+class RequestPulsesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PULSE_REQUEST_FIELD_NUMBER: builtins.int
+    pulse_request: builtins.int
+    """For StacksRequest."""
+    def __init__(
+        self,
+        *,
+        pulse_request: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pulse_request", b"pulse_request"]) -> None: ...
+
+global___RequestPulsesResponse = RequestPulsesResponse
+
+@typing.final
 class CaptureRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -20,14 +20,27 @@ class SamplingStub(object):
                 request_serializer=collector_dot_proto_dot_v1_dot_sampling__pb2.CaptureRequest.SerializeToString,
                 response_deserializer=collector_dot_proto_dot_v1_dot_ingest__pb2.StepRange.FromString,
                 )
+        self.RequestPulses = channel.unary_unary(
+                '/opcollector.v1.Sampling/RequestPulses',
+                request_serializer=collector_dot_proto_dot_v1_dot_sampling__pb2.RequestPulsesRequest.SerializeToString,
+                response_deserializer=collector_dot_proto_dot_v1_dot_sampling__pb2.RequestPulsesResponse.FromString,
+                )
 
 
 class SamplingServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Capture(self, request, context):
-        """Has every worker of a run profile the same steps, whatever the rate. They begin about two seconds ahead, so that
+        """Has every worker of a run profile the same steps, whatever the rate. They begin about three seconds ahead, so that
         all workers hear of them in time. Returns their numbers at once; the steps themselves are still to come.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RequestPulses(self, request, context):
+        """Asks every worker of a run for a pulse, and returns at once. A worker answers within about three seconds, and
+        Stacks.GetStacks then has its stack.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -40,6 +53,11 @@ def add_SamplingServicer_to_server(servicer, server):
                     servicer.Capture,
                     request_deserializer=collector_dot_proto_dot_v1_dot_sampling__pb2.CaptureRequest.FromString,
                     response_serializer=collector_dot_proto_dot_v1_dot_ingest__pb2.StepRange.SerializeToString,
+            ),
+            'RequestPulses': grpc.unary_unary_rpc_method_handler(
+                    servicer.RequestPulses,
+                    request_deserializer=collector_dot_proto_dot_v1_dot_sampling__pb2.RequestPulsesRequest.FromString,
+                    response_serializer=collector_dot_proto_dot_v1_dot_sampling__pb2.RequestPulsesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -65,5 +83,22 @@ class Sampling(object):
         return grpc.experimental.unary_unary(request, target, '/opcollector.v1.Sampling/Capture',
             collector_dot_proto_dot_v1_dot_sampling__pb2.CaptureRequest.SerializeToString,
             collector_dot_proto_dot_v1_dot_ingest__pb2.StepRange.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RequestPulses(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/opcollector.v1.Sampling/RequestPulses',
+            collector_dot_proto_dot_v1_dot_sampling__pb2.RequestPulsesRequest.SerializeToString,
+            collector_dot_proto_dot_v1_dot_sampling__pb2.RequestPulsesResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

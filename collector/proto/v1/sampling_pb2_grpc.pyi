@@ -24,8 +24,16 @@ class SamplingStub:
         collector.proto.v1.sampling_pb2.CaptureRequest,
         collector.proto.v1.ingest_pb2.StepRange,
     ]
-    """Has every worker of a run profile the same steps, whatever the rate. They begin about two seconds ahead, so that
+    """Has every worker of a run profile the same steps, whatever the rate. They begin about three seconds ahead, so that
     all workers hear of them in time. Returns their numbers at once; the steps themselves are still to come.
+    """
+
+    RequestPulses: grpc.UnaryUnaryMultiCallable[
+        collector.proto.v1.sampling_pb2.RequestPulsesRequest,
+        collector.proto.v1.sampling_pb2.RequestPulsesResponse,
+    ]
+    """Asks every worker of a run for a pulse, and returns at once. A worker answers within about three seconds, and
+    Stacks.GetStacks then has its stack.
     """
 
 class SamplingAsyncStub:
@@ -33,8 +41,16 @@ class SamplingAsyncStub:
         collector.proto.v1.sampling_pb2.CaptureRequest,
         collector.proto.v1.ingest_pb2.StepRange,
     ]
-    """Has every worker of a run profile the same steps, whatever the rate. They begin about two seconds ahead, so that
+    """Has every worker of a run profile the same steps, whatever the rate. They begin about three seconds ahead, so that
     all workers hear of them in time. Returns their numbers at once; the steps themselves are still to come.
+    """
+
+    RequestPulses: grpc.aio.UnaryUnaryMultiCallable[
+        collector.proto.v1.sampling_pb2.RequestPulsesRequest,
+        collector.proto.v1.sampling_pb2.RequestPulsesResponse,
+    ]
+    """Asks every worker of a run for a pulse, and returns at once. A worker answers within about three seconds, and
+    Stacks.GetStacks then has its stack.
     """
 
 class SamplingServicer(metaclass=abc.ABCMeta):
@@ -44,8 +60,18 @@ class SamplingServicer(metaclass=abc.ABCMeta):
         request: collector.proto.v1.sampling_pb2.CaptureRequest,
         context: _ServicerContext,
     ) -> typing.Union[collector.proto.v1.ingest_pb2.StepRange, collections.abc.Awaitable[collector.proto.v1.ingest_pb2.StepRange]]:
-        """Has every worker of a run profile the same steps, whatever the rate. They begin about two seconds ahead, so that
+        """Has every worker of a run profile the same steps, whatever the rate. They begin about three seconds ahead, so that
         all workers hear of them in time. Returns their numbers at once; the steps themselves are still to come.
+        """
+
+    @abc.abstractmethod
+    def RequestPulses(
+        self,
+        request: collector.proto.v1.sampling_pb2.RequestPulsesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collector.proto.v1.sampling_pb2.RequestPulsesResponse, collections.abc.Awaitable[collector.proto.v1.sampling_pb2.RequestPulsesResponse]]:
+        """Asks every worker of a run for a pulse, and returns at once. A worker answers within about three seconds, and
+        Stacks.GetStacks then has its stack.
         """
 
 def add_SamplingServicer_to_server(servicer: SamplingServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.analysis.run_state import State, joint_state
-from collector.analysis.runs import summarize
+from collector.analysis.runs import merge_overheads, summarize
 from collector.fold.counters import Counters
 from collector.fold.run_state import RunState
 from collector.fold.worker_state import WorkerState
@@ -112,6 +112,7 @@ def merge_summaries(summaries: Sequence[Summary]) -> RunSummary:
     whole.ops = len(np.unique(np.concatenate([summary.op_ids for summary in summaries])))
     whole.last_seen_ns = max(message.last_seen_ns for message in messages)
     whole.state = joint_state(State(message.state or "imported") for message in messages).value
+    merge_overheads(whole, messages)
     return whole
 
 

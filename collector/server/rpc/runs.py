@@ -8,8 +8,8 @@ from google.protobuf.message import Message
 from collector.model.errors import InputError, NotFoundError
 from collector.proto.v1 import admin_pb2, query_pb2
 from collector.proto.v1.ingest_pb2 import RunSettings, StepRange
-from collector.proto.v1.journal_pb2 import Deletion, Record
-from collector.proto.v1.sampling_pb2 import CaptureRequest
+from collector.proto.v1.journal_pb2 import Deletion, Record, SamplingChange
+from collector.proto.v1.sampling_pb2 import CaptureRequest, RequestPulsesRequest, RequestPulsesResponse
 from collector.server.background.sampling import capture
 from collector.server.background.snapshotter import Snapshotter
 from collector.server.engine import Engine
@@ -30,6 +30,7 @@ class RunCalls:
             admin_pb2.TakeSnapshotRequest: self._take_snapshot,
             admin_pb2.DeleteRunRequest: self._delete_run,
             CaptureRequest: self._capture,
+            RequestPulsesRequest: self._request_pulses,
         }
 
     async def _list_runs(self, request: query_pb2.ListRunsRequest) -> query_pb2.ListRunsResponse:
@@ -68,6 +69,12 @@ class RunCalls:
                 raise
         await self._snapshotter.delete(Deletion(run=request.run))
         return admin_pb2.DeleteRunResponse()
+
+    async def _request_pulses(self, request: RequestPulsesRequest) -> RequestPulsesResponse:
+        run = await self._engine.current(request.run)
+        number = run.settings.pulse_request + 1
+        await self._engine.append(Record(sampling=SamplingChange(run=request.run, pulse_request=number)))
+        return RequestPulsesResponse(pulse_request=number)
 
     async def _capture(self, request: CaptureRequest) -> StepRange:
         return await capture(self._engine, request.run, request.steps)

@@ -1,0 +1,81 @@
+"""`opcollector stacks`."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from collector.cli import options
+from collector.cli.options import Format
+from collector.cli.output import note, print_coverage, print_rows, print_sentences, progress
+from collector.cli.question import print_answer
+from collector.cli.source import Source, connect, with_source
+from collector.model.units import duration
+from collector.present.rows import row_of
+from collector.proto.v1.stacks_pb2 import StackGroup, StacksRequest, StacksResponse
+from collector.queries.stacks import STACKS
+
+app = typer.Typer()
+
+_NAMED_WORKERS = 16
+
+
+@app.command()
+@with_source
+def stacks(
+    source: Source,
+    now: Annotated[bool, typer.Option("--now", help="Ask every worker where it is, and group those alike.")] = False,
+    wait: Annotated[
+        float, typer.Option(min=0, max=3600, metavar="SECONDS", help="With --now: how long to wait for answers.")
+    ] = 10,
+    limit: Annotated[int, typer.Option(min=0, max=2**31, metavar="N", help="The most lines; 0 for all.")] = 30,
+    output: options.OutputFormat = Format.table,
+) -> None:
+    """Show the lines at which the job's Python code spends its time, from stack samples."""
+    if now:
+        _print_groups(_ask_workers(source, wait), output)
+        return
+    request = source.request(StacksRequest, limit=limit)
+    response = source.ask(STACKS, request)
+    print_answer(STACKS, request, response, output)
+    print_coverage(response.coverage)
+
+
+def _ask_workers(source: Source, wait: float) -> StacksResponse:
+    if source.paths:
+        return source.ask(STACKS, source.request(StacksRequest, now=True))
+    with connect(source.server) as client, progress("asking the workers"):
+        return client.stacks_now(source.run or "", selector=source.selector, wait=wait)
+
+
+def _print_groups(response: StacksResponse, output: Format) -> None:
+    if output is Format.table:
+        for group in response.groups:
+            print_sentences([_heading(group), *(f"    {frame}" for frame in group.frames)], gap=True)
+    else:
+        print_rows(STACKS.rows(response), (), output, row_of(StackGroup()))
+    if response.silent_workers:
+        note(
+            f"no answer from {_names(response.silent_workers)}: "
+            "ended, stopped, holding the GIL in C, cut off from the daemon, or sending no pulses"
+        )
+    elif not response.groups:
+        note("no worker of this selection is running")
+    for text in response.coverage.notes:
+        note(f"note: {text}")
+
+
+def _heading(group: StackGroup) -> str:
+    step = f"after step {group.after_step}" if group.HasField("after_step") else "before the end of the first step"
+    facts = [f"{duration(group.elapsed_ns)} {step}"]
+    if group.phase not in ("", "step"):
+        facts.append(f"in {group.phase}")
+    if group.overdue:
+        facts.append("overdue")
+    return f"{_names(group.workers)}: at {group.line} ({', '.join(facts)})"
+
+
+def _names(workers: Sequence[str]) -> str:
+    named = ", ".join(workers[:_NAMED_WORKERS])
+    more = len(workers) - _NAMED_WORKERS
+    return f"{named} and {more:,} more" if more > 0 else named
