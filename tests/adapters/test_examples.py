@@ -81,6 +81,35 @@ def test_jax_counts_each_call_of_a_program_and_yields_to_the_users_profiler(shar
 
 
 @pytest.mark.interop
+def test_jax_has_its_compiles_as_vitals_and_leaves_the_profiler_to_pgle(shared_daemon, outside, run):
+    script = f"""
+        import time, warnings, jax, numpy as np
+        from collector import Client, JaxAdapter
+
+        warnings.simplefilter("ignore")  # PGLE finds no kernels on a CPU
+        jax.config.update("jax_enable_pgle", True)
+
+        @jax.jit
+        def inner(x):
+            time.sleep(0.3)  # while it is traced
+            return x @ x
+
+        outer = jax.jit(lambda x: inner(x) + 1)
+        adapter = JaxAdapter(Client(run="{run}", profile_every=1))
+        for size in [4] * 6 + [8]:
+            with adapter.step() as traced:
+                outer(np.eye(size)).block_until_ready()
+            assert not traced
+    """
+    done = run_script(script, shared_daemon.address, python=outside("jax"))
+    assert done.stderr.count("opcollector:") == done.stderr.count("jax_enable_pgle") == 1
+    first, *_, settled, recompiled = shared_daemon.json("steps", run)
+    assert (first["recompiles"], settled["compile_ns"], recompiled["recompiles"]) == (0, 0, 1)
+    assert 0.3e9 < recompiled["compile_ns"] <= recompiled["duration_ns"]
+    assert recompiled["cpu_ns"] > 0
+
+
+@pytest.mark.interop
 def test_keras(shared_daemon, outside):
     done = run_script(EXAMPLES / "keras_fit.py", shared_daemon.address, python=outside("tensorflow"))
     assert "opcollector:" not in done.stderr

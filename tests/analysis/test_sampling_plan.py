@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from collector.analysis.sampling_plan import new_rate, step_ahead
@@ -5,6 +7,7 @@ from collector.fold.builder import profile_of
 from collector.model.events import StepId
 from collector.model.recording import Recording, Step
 from collector.model.run_settings import RunSettings
+from collector.model.worker_info import Overhead, WorkerInfo
 
 MS = 10**6
 
@@ -44,6 +47,38 @@ def test_a_job_that_starts_again_is_judged_by_its_own_steps_and_costs(name, begi
 def test_a_job_that_starts_again_and_misses_its_first_look_goes_by_the_earlier_cost():
     lives = [worker("a", {3: 5, 4: 5, 5: 5}), worker("a", {}, steps=10, begin_ms=5000)]
     assert new_rate(profile_of(lives), RunSettings())[1] == new_rate(profile_of(lives[:1]), RunSettings())[1]
+
+
+@pytest.mark.parametrize(
+    ("overhead", "left"),
+    [
+        (Overhead(cpu_share=0.003), 0.7),
+        (Overhead(compared_steps=50, layers_share=0.02, layers_error=0.05, cpu_share=0.003), 0.7),
+        (Overhead(compared_steps=50, layers_share=0.006, layers_error=0.001, cpu_share=0.003), 0.5),
+        (Overhead(cpu_share=0.5), 0.2),
+    ],
+)
+def test_ops_get_what_the_other_layers_leave_and_at_least_a_fifth(overhead, left):
+    alone = worker("a", {3: 5, 4: 5, 5: 5})
+    settings = RunSettings(overhead_budget=0.01)
+    _, whole_rate = new_rate(profile_of([alone]), settings)
+    _, rate = new_rate(profile_of([replace(alone, info=WorkerInfo(overhead=overhead))]), settings)
+    assert rate == pytest.approx(whole_rate * left)
+
+
+@pytest.mark.parametrize("waits_in_step", [True, False])
+def test_a_host_that_runs_ahead_is_budgeted_by_wall_time(waits_in_step):
+    """Each step takes the device 100 ms and the host 0.1 ms. Every 20th reads the loss, and waits for the others."""
+    records, start_ns = [], 0
+    for number in range(200):
+        waited_ns = 1998 * MS if number % 20 == 19 else 0
+        finish_ns = start_ns + MS // 10
+        cost_ns = 50 * MS * (number in (3, 4, 5))
+        span = start_ns, finish_ns + waited_ns * waits_in_step
+        records.append(Step(StepId(number, number), *span, profiled=cost_ns > 0, overhead_ns=cost_ns))
+        start_ns = finish_ns + waited_ns
+    _, rate = new_rate(profile_of([Recording("a", steps=records)]), RunSettings())
+    assert 0.004 <= rate * 50 / 100 <= 0.005
 
 
 def test_cheap_profiling_covers_every_step():

@@ -4,9 +4,15 @@ import socket
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import grpc
+
 from collector import NodeExecStats, QueryClient
+from collector.proto.v1.ingest_pb2 import Ack
+from collector.proto.v1.ingest_pb2_grpc import IngestServicer, add_IngestServicer_to_server
+from collector.wire.limits import FORMAT
 from tests.daemons import environment
 
 
@@ -42,6 +48,28 @@ def address_without_daemon():
         yield f"127.0.0.1:{held.getsockname()[1]}"
 
 
+@contextmanager
+def heard_from():
+    """The address of a server that acknowledges everything, and the list of the batches with data that it has got."""
+    batches = []
+
+    class Listener(IngestServicer):
+        def Stream(self, requests, context):
+            for batch in requests:
+                if batch.sequence.number:
+                    batches.append(batch)
+                yield Ack(number=batch.sequence.number, format=FORMAT)
+
+    server = grpc.server(ThreadPoolExecutor(4))
+    add_IngestServicer_to_server(Listener(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        yield f"127.0.0.1:{port}", batches
+    finally:
+        server.stop(0).wait()
+
+
 def run_script(script, address, *, python=sys.executable, env=None, check=True):
     """`script` is a path, or the text of a program."""
     arguments = ["-c", textwrap.dedent(script)] if isinstance(script, str) else [str(script)]
@@ -49,3 +77,8 @@ def run_script(script, address, *, python=sys.executable, env=None, check=True):
     done = subprocess.run([python, *arguments], env=variables, capture_output=True, text=True, timeout=400)
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def vitals(daemon, run):
+    with QueryClient(daemon.address) as query:
+        return [dict(row.vitals) for row in query.steps(run).rows]

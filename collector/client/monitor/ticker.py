@@ -8,7 +8,7 @@ import time
 
 _DEFAULT_SWITCH_SECONDS = 0.005
 _QUICK_SWITCH_SECONDS = 0.000125
-_LEAD_NS = 6_000_000  # a little more than Python's switch interval
+_LEAD_NS = 10_000_000  # Python's switch interval, and as much again for a busy host
 _LATE_NS = 1_000_000
 _CAREFUL_TICKS = 100
 
