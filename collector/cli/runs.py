@@ -18,7 +18,7 @@ app = typer.Typer()
 
 def _overhead(row: Row) -> str:
     if row["overhead"] is None:
-        return "not known yet"
+        return "not known"
     return f"{row['overhead']:.1%} ({row['overhead_low']:.1%} to {row['overhead_high']:.1%})"
 
 
