@@ -65,6 +65,8 @@ def _run(command: str) -> None:
 
     if command != "exec":  # whose job inherits the environment
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if command in QUESTIONS:  # numpy would start a thread for each core, and they spin while the command starts
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     _add_commands(app, [command] if command in COMMANDS else COMMANDS)
     try:
         app(prog_name="opcollector")

@@ -1,12 +1,14 @@
 """Finds the trace files under some paths. Protobuf files do not say what they are, so their names decide."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from collector.formats.file_types import (
     CHROME_TRACE,
     FILE_TYPES,
+    FLIGHT_RECORDER,
     TYPE_NAMES,
     FileType,
     TraceFile,
@@ -81,6 +83,8 @@ def _with_descriptions(path: Path, given_type: FileType | None) -> Iterator[Trac
         if plain_name(path).lower().endswith((".pb", ".pbtxt")):
             raise InputError(f"{path}: its name does not say what it is; give --type, one of {TYPE_NAMES}")
         own_type = CHROME_TRACE  # JSON does say what it is
+    elif own_type is FLIGHT_RECORDER and not given_type and _may_be_chrome_trace(path):
+        own_type = CHROME_TRACE  # whose reader knows a dump by its content
 
     if any(known.describes == own_type.name for known in FILE_TYPES):
         for beside in sorted(path.parent.iterdir()):
@@ -88,6 +92,11 @@ def _with_descriptions(path: Path, given_type: FileType | None) -> Iterator[Trac
             if other_type and other_type.describes == own_type.name and beside != path and beside.is_file():
                 yield TraceFile(beside, other_type, named=False)
     yield TraceFile(path, own_type, named=True)
+
+
+def _may_be_chrome_trace(path: Path) -> bool:
+    """Of the names that end in a number, as `trace1` and a shell's `/dev/fd/63` do."""
+    return not re.search(r"dump|nccl|flight|fr_|\.(pkl|pickle)", path.name, re.IGNORECASE)
 
 
 def _in_folder(folder: Path, given_type: FileType | None, note: Note) -> Iterator[TraceFile]:

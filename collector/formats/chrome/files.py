@@ -12,14 +12,13 @@ from collector.formats.bad_times import left_out_warnings, lost_warnings
 from collector.formats.chrome.foreign import HEAD_BYTES, refuse_foreign
 from collector.formats.chrome.other_events import Id
 from collector.formats.chrome.pieces import TraceText
-from collector.formats.chrome.plain import read_plain_trace
 from collector.formats.content import Content
 from collector.formats.file_types import TraceFile
 from collector.formats.flight_recorder.dumps import is_dump, read_dump
 from collector.formats.kineto import ascend
 from collector.formats.kineto.attribution import attribute
 from collector.formats.kineto.header import Header
-from collector.formats.kineto.parsing import EventReader, KinetoEvent
+from collector.formats.kineto.parsing import EventReader, KinetoEvent, OnlyKinetoEvent
 from collector.formats.kineto.trace import HOST, Role, Trace
 from collector.formats.parts import Capture, Origin, Part, worker_name
 
@@ -38,8 +37,9 @@ class _Section:
 
     def read(self, events: Sequence[KinetoEvent]) -> None:
         self.host_pids |= {event.pid for event in events if event.cat in _HOST_CATEGORIES}
+        read = self.reader.read
         for event in events:
-            self.reader.read(event)
+            read(event)
 
     def pid(self) -> int:
         """0 unless exactly one process ran operators."""
@@ -52,7 +52,8 @@ def read_chrome_trace(file: TraceFile, content: Content) -> list[Part]:
     if is_dump(head):
         return read_dump(file, content)
     refuse_foreign(head)
-    source = TraceText(content.text(), KinetoEvent, Header)
+    event_type = OnlyKinetoEvent if b'"schemaVersion"' in head else KinetoEvent
+    source = TraceText(content.text(), event_type, Header)
     sections: defaultdict[str, _Section] = defaultdict(_Section)
     for events in source.events():
         for label, own in _by_label(events).items():
@@ -70,6 +71,9 @@ def read_chrome_trace(file: TraceFile, content: Content) -> list[Part]:
         else:
             section.reader.finish(header)
             if others.slices or others.lost or others.unread:
+                # Imported here, since it brings the readers of TensorFlow and XLA with it.
+                from collector.formats.chrome.plain import read_plain_trace
+
                 parts += read_plain_trace(others, header.base_ns(), origin)
     return parts
 

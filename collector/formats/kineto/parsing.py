@@ -1,7 +1,7 @@
 """Reads the events of the Chrome trace JSON that `torch.profiler` exports."""
 
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO, cast
 
 import msgspec
 
@@ -19,6 +19,7 @@ from collector.model.ops import Kind
 from collector.model.worker_info import ProcessGroup
 
 _RUNTIME_CALL = Role.RUNTIME_CALL  # looked up once, not for each event
+_LAUNCH_ARROWS = frozenset({"ac2g", "async_cpu_to_gpu", "async_gpu"})  # correlation ids say the same
 _ABSENT = msgspec.Raw(b"[]")
 # An MTIA reports all its work in one category. The start of a name tells what is not a kernel.
 _MTIA_KINDS = {"dma_": Kind.COPY, "event_": Kind.RUNTIME}
@@ -56,6 +57,23 @@ class KinetoEvent(Event, gc=False):
     args: _Args | None = None
 
 
+def _only_kineto_args() -> type[KinetoEvent]:
+    """Decoding takes time for each field that `args` may have. Here those of other tools are constants instead."""
+    constants = dict.fromkeys(set(Args.__struct_fields__) - {"name", "labels", "task_type"})
+    fields = [
+        (one.name, one.type, msgspec.field(name=one.encode_name, default=one.default))
+        for one in msgspec.structs.fields(_Args)
+        if one.name not in constants
+    ]
+    args = msgspec.defstruct("OnlyKinetoArgs", fields, namespace=constants, gc=False, frozen=True)
+    event = msgspec.defstruct("OnlyKinetoEvent", [("args", args | None, None)], bases=(Event,), gc=False)
+    return cast(type[KinetoEvent], event)
+
+
+OnlyKinetoEvent = _only_kineto_args()
+"""For a trace that Kineto is known to have written."""
+
+
 class _Begun(NamedTuple):
     """An event whose end is still to come. It has a row in the trace if it is of one of Kineto's categories."""
 
@@ -68,7 +86,7 @@ def parse_trace(text: TextIO) -> tuple[Trace, int | None]:
 
     Raises InputError with a message that continues a sentence whose subject is the file.
     """
-    source = TraceText(text, KinetoEvent, Header)
+    source = TraceText(text, OnlyKinetoEvent, Header)
     reader = EventReader()
     for events in source.events():
         for event in events:
@@ -96,6 +114,8 @@ class EventReader:
         try:
             if phase == "X" and event.cat in ROLES:
                 self._add(event, event.dur)
+            elif event.cat in _LAUNCH_ARROWS and phase != "X":
+                return
             elif phase == "B":
                 self._begin(event)
             elif phase == "E":

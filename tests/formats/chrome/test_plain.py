@@ -53,7 +53,12 @@ def test_a_kernel_of_tensorflow_s_timeline_counts_once_though_two_rows_show_it(t
     events += [event("Op", "MatMul", 10, 40, pid=pid, op="MatMul") for pid in (1, 3)]
     for one in events[2:]:
         one["args"]["name"] = "dense/MatMul"
-    assert by_type(read(save(tmp_path / "t.json", events))[0])["MatMul"]["self_ns"] == 40_000
+    (tmp_path / "t.json").write_text(json.dumps({"traceEvents": events}))
+    assert by_type(read(tmp_path / "t.json")[0])["MatMul"]["self_ns"] == 40_000
+
+
+def test_a_trace_whose_name_ends_in_a_number_is_not_taken_for_a_dump(tmp_path):
+    assert list(by_type(read(save(tmp_path / "trace1", [event("", "work", 1, 2)]))[0])) == ["work"]
 
 
 @pytest.mark.interop
