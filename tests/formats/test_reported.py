@@ -7,6 +7,7 @@ import pytest
 CASES = [
     "command_buffer",
     "custom_allreduce",
+    "dataloader_gpu",
     "deepep_dispatch",
     "mtia_events",
     "rocm_dur_overflow",
