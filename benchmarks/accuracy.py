@@ -8,8 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from collector.analysis.diagnosis.regressions import find_regressions
-from collector.analysis.diagnosis.stragglers import find_stragglers
+from tests.analysis.diagnosis.asking import regressions_of, stragglers_of
 from tests.analysis.diagnosis.noise import Noise, crowded, self_times
 from tests.analysis.diagnosis.simulation import simulate
 from tests.daemons import TRACES
@@ -20,23 +19,23 @@ NOISES = (0.02, 0.05, 0.10, 0.30)
 FAULTS = (0.10, 0.15, 0.30)
 
 
-def stragglers_of(profile) -> list[str]:
-    return [row.worker for row in find_stragglers(profile).workers if row.straggler]
+def names_of_stragglers(profile) -> list[str]:
+    return [row.worker for row in stragglers_of(profile).workers if row.straggler]
 
 
 def cries_wolf(make, steps: int) -> bool:
     profile, _ = make(steps=steps)
-    return bool(stragglers_of(profile) or find_regressions(profile).regressions)
+    return bool(names_of_stragglers(profile) or regressions_of(profile).regressions)
 
 
 def finds_worker(make, fault: float) -> bool:
     profile, _ = make(slow_worker=fault)
-    return stragglers_of(profile) == ["w0"]
+    return names_of_stragglers(profile) == ["w0"]
 
 
 def finds_op(make, fault: float) -> bool:
     profile, op = make(slow_op=fault)
-    return op in [found.name for found in find_regressions(profile).regressions]
+    return op in [found.name for found in regressions_of(profile).regressions]
 
 
 def row(recorded: Noise, workers: int, noise: float, runs: int) -> list[str]:

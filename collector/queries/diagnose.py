@@ -21,20 +21,24 @@ _ENDED_SHOWN = 5
 _WIDTH = 120
 
 
-def of_all_workers(request: Any) -> Selection:
-    """A selected worker is still compared with all its peers, and a selected step with all steps before it.
-
-    So only the last step limits what is loaded. The rest of the selector is applied to the answer.
-    """
+def with_earlier_steps(request: Any) -> Selection:
+    """A fault may have begun before the first selected step, so only the last one limits what is loaded."""
     selector = Selector()
     selector.CopyFrom(request.selector)
-    for field in ("workers", "first_step", "since_seconds"):
-        selector.ClearField(field)
+    selector.ClearField("first_step")
+    selector.ClearField("since_seconds")
     return Selection(request.run, selector)
 
 
+def of_all_workers(request: Any) -> Selection:
+    """A selected worker is still compared with all its peers, so the selection of workers is applied to the answer."""
+    selection = with_earlier_steps(request)
+    selection.selector.ClearField("workers")
+    return selection
+
+
 def selected_steps(profile: Profile, selector: Selector, context: Context) -> Profile:
-    """Of a profile that `of_all_workers` has loaded, the steps that were asked about."""
+    """Of a profile that was loaded with the earlier steps too, the steps that were asked about."""
     if not selector.HasField("first_step") and not selector.HasField("since_seconds"):
         return profile
     steps_only = Selector()
@@ -43,6 +47,11 @@ def selected_steps(profile: Profile, selector: Selector, context: Context) -> Pr
     steps_only.ClearField("devices")
     selected = select(profile, steps_only, context.now_ns or time.time_ns(), Tier.NO_OPS)
     return replace(selected, notes=tuple(dict.fromkeys(selected.notes)))
+
+
+def notes_on_steps(profile: Profile, selector: Selector, context: Context) -> list[str]:
+    """Such as that the selector matches no step."""
+    return [note for note in selected_steps(profile, selector, context).notes if note not in profile.notes]
 
 
 def job_of(profile: Profile, context: Context) -> Job:

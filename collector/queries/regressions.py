@@ -1,11 +1,13 @@
 """What became slower at some step, and still is?"""
 
-from collector.analysis.diagnosis.regressions import find_regressions
+from collector.analysis.diagnosis.diagnose import diagnose
+from collector.analysis.diagnosis.listings.rises import list_rises
 from collector.model.profile import Profile
 from collector.model.tiers import Tier
 from collector.model.units import duration
 from collector.present.table import Column
 from collector.proto.v1.diagnosis_pb2 import RegressionsRequest, RegressionsResponse
+from collector.queries.diagnose import job_of
 from collector.queries.query import Query
 from collector.queries.runner import Context
 
@@ -21,12 +23,13 @@ COLUMNS = (
 def _needs(request: RegressionsRequest) -> Tier:
     """The op history is a sum over all workers and devices, so a narrower selection needs the events."""
     if request.selector.workers or request.selector.devices:
-        return Tier.HISTORY | Tier.EVENTS
-    return Tier.HISTORY
+        return Tier.HISTORY | Tier.STACKS | Tier.EVENTS
+    return Tier.HISTORY | Tier.STACKS
 
 
 def _answer(profile: Profile, request: RegressionsRequest, context: Context) -> RegressionsResponse:
-    return find_regressions(profile)
+    job = job_of(profile, context)
+    return list_rises(job, diagnose(job))
 
 
 def _headline(response: RegressionsResponse) -> list[str]:

@@ -74,7 +74,7 @@ def test_names_stay_text(shared_daemon, run):
     for one in recordings(slow({Op(name, name): 30}, worker=1)):
         send(shared_daemon, replace(one, worker=one.worker + "\x07"), run)
     table = shared_daemon.cli("stragglers", run).stdout
-    assert r": =cmd\x1b[2J " in table
+    assert r". =cmd\x1b[2J " in table
     assert table.replace("\n", "").isprintable()
     workers = ("--worker", "w0?", "--worker", "w1?")
     rows = list(csv.DictReader(shared_daemon.cli("diff", run, *workers, "--format", "csv").stdout.splitlines()))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collector.analysis.diagnosis.op_types import OpTypes
+from collector.analysis.diagnosis.causes.op_types import OpTypes
 from collector.formats.files import read_profile
 from collector.model.ops import Kind
 

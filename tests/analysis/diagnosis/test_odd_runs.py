@@ -7,13 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collector.analysis.breakdown import break_down
-from collector.analysis.diagnosis.regressions import find_regressions
-from collector.analysis.diagnosis.stragglers import find_stragglers
 from collector.fold.builder import profile_of
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Kind, Op
 from collector.model.recording import Recording, Step
 from collector.proto.v1.diagnosis_pb2 import DiffRequest
+from tests.analysis.diagnosis.asking import regressions_of, stragglers_of
 from tests.queries.asking import diff
 
 OPS = [Op(kind.label, kind=kind) for kind in Kind]
@@ -41,9 +40,9 @@ def odd_run(rng):
 @given(st.randoms(use_true_random=True))
 def test_every_question_has_a_sound_answer(rng):
     profile = profile_of(odd_run(rng))
-    rows = find_stragglers(profile).workers
+    rows = stragglers_of(profile).workers
     assert sorted(row.worker for row in rows) == sorted(profile.workers)
     assert all(math.isfinite(row.score) and abs(row.score) <= 1 and row.straggler == bool(row.cause) for row in rows)
-    assert all(found.after_ns >= found.before_ns for found in find_regressions(profile).regressions)
+    assert all(found.after_ns >= found.before_ns for found in regressions_of(profile).regressions)
     assert all(row.span_ns == row.idle_ns + row.compute_ns + row.non_compute_ns for row in break_down(profile).rows)
     assert not any(row.change_ns for row in diff(profile, profile, DiffRequest()).rows)

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from collector.analysis.diagnosis.regressions import find_regressions
-from collector.analysis.diagnosis.stragglers import find_stragglers
 from collector.formats.files import read_profile
+from tests.analysis.diagnosis.asking import regressions_of, stragglers_of
 
 pytestmark = pytest.mark.interop
 
@@ -38,12 +37,12 @@ def record(outside, tmp_path):
     ],
 )
 def test_a_slow_rank(record, flags, expected):
-    worst = find_stragglers(record(flags)).workers[0]
+    worst = stragglers_of(record(flags)).workers[0]
     assert (worst.worker, worst.cause, worst.op, worst.line.rpartition(":")[2]) == expected
     assert abs(worst.since_step - FIRST_STEP) <= 1
 
 
 def test_a_slower_loader_on_every_rank(record):
-    worst = find_regressions(record("--ranks 2 --fault all-input")).regressions[0]
+    worst = regressions_of(record("--ranks 2 --fault all-input")).regressions[0]
     assert (worst.kind, worst.since_step) == ("input", FIRST_STEP)
     assert worst.after_ns >= 300e6

@@ -5,12 +5,11 @@ import pytest
 
 from collector import CollectorError, QueryClient
 from collector.analysis.breakdown import break_down
-from collector.analysis.diagnosis.regressions import find_regressions
-from collector.analysis.diagnosis.stragglers import find_stragglers
 from collector.fold.builder import profile_of
 from collector.formats.files import read_profile
 from collector.proto.v1.diagnosis_pb2 import DiffSide
 from collector.proto.v1.query_pb2 import Selector
+from tests.analysis.diagnosis.asking import regressions_of, stragglers_of
 from tests.analysis.diagnosis.runs import HEAD, MS, NORM, recordings, slow
 from tests.recordings import send
 
@@ -38,7 +37,7 @@ def test_finds_the_injected_fault_and_nothing_else(name, traces, shared_daemon, 
     assert found == ([(op, step)] if name == "regression" else [])
 
     of_files = read_profile([traces / "ddp" / name], note=pytest.fail)
-    assert (find_stragglers(of_files), find_regressions(of_files)) == (stragglers, regressions)
+    assert (stragglers_of(of_files), regressions_of(of_files)) == (stragglers, regressions)
 
 
 def test_answers_reach_back_beyond_the_retained_events(shared_daemon, query, run):

@@ -98,7 +98,7 @@ def _finding(job: Job, series: Values, step_ns: Values, climb: Span) -> Finding 
     )
     if names:
         seen += f", because of {names_of(names)}"
-    why = explain_rise(job, rise, workers, rise.after)
+    why = explain_rise(job, rise, workers, rise.after, step_ns)
     share = share_of(table, running_medians(step_ns, 5) - median(step_ns[before.columns]), span.columns)
     return finding_of(FindingKind.DRIFT, seen, why, workers=names, share=share, since_step=since, until_step=until)
 

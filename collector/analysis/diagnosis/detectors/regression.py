@@ -1,11 +1,9 @@
 """The run became slower at one step. Each lasting jump is a finding, and so is the rise of a single op."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from collector.analysis.diagnosis.causes.explain import Explanation
 from collector.analysis.diagnosis.causes.wording import ADVICE, finding_of, names_of, period, took
 from collector.analysis.diagnosis.changes.jumps import MIN_SIDE, STEP_RATIOS, Jump, find_jumps
 from collector.analysis.diagnosis.changes.spans import Span, points_of, since_step, until_step
@@ -27,6 +25,7 @@ _CROWDING_RATIO = 1.5
 _CROWDING_STEPS = 100
 _PATIENCE_STEPS = 48  # after which a jump that came with uneven workers is reported, if nobody has named them
 _MAX_FINDINGS = 12
+_STOPS = (FindingKind.HANG, FindingKind.DIED)
 _CAUSE_OF_KIND = {Kind.INPUT: Cause.INPUT, Kind.COLLECTIVE: Cause.LINK}
 
 
@@ -36,46 +35,46 @@ def find_regressions(job: Job, earlier: Sequence[Finding]) -> Verdict:
         reason = f"too few steps to tell a regression: it takes {MIN_STEPS}, not {steps}"
         return Verdict(not_judged=[NotJudged(FindingKind.REGRESSION, reason)])
 
-    jumps = run_jumps(job)
+    jumps = _run_jumps(job)
     own_faults = [jump for jump in jumps if not _belongs_to_workers(job, jump, earlier)]
     findings = [_of_jump(job, jump, jumps) for jump in own_faults[-_MAX_FINDINGS:]]
     for rise in find_op_rises(job):
-        if not any(_covers(job, finding, rise) for finding in (*earlier, *findings)):
+        if not any(_covers(finding, rise) for finding in (*earlier, *findings)):
             findings.append(_of_op(job, rise))
     return Verdict(findings)
 
 
-def run_jumps(job: Job) -> list[Jump]:
+def _run_jumps(job: Job) -> list[Jump]:
     """Those of the workers' own work, and then those that only the whole step shows, as with a slower network."""
     pace = job.pace
     jumps = [
         jump
-        for jump in jumps_of(job, pace.work_ns)
-        if rise_of(jump).of(pace.balanced_ns) >= _LEAST_EFFECT * rise_of(jump).of(pace.work_ns)
+        for jump in _jumps_of(job, pace.work_ns)
+        if _rise_of(jump).of(pace.balanced_ns) >= _LEAST_EFFECT * _rise_of(jump).of(pace.work_ns)
     ]
-    for jump in jumps_of(job, pace.balanced_ns):
-        if not any(is_same(jump, other) for other in jumps) and not is_passing_load(job, jump):
+    for jump in _jumps_of(job, pace.balanced_ns):
+        if not any(_is_same(jump, other) for other in jumps) and not _is_passing_load(job, jump):
             jumps.append(jump)
     return sorted(jumps, key=lambda jump: jump.span)
 
 
-def jumps_of(job: Job, series: Values) -> list[Jump]:
+def _jumps_of(job: Job, series: Values) -> list[Jump]:
     return find_jumps(series, points_of(job.pace.table), STEP_RATIOS, _TESTS)
 
 
-def rise_of(jump: Jump) -> Rise:
+def _rise_of(jump: Jump) -> Rise:
     return Rise(jump.before, jump.after)
 
 
-def is_same(jump: Jump, other: Jump) -> bool:
+def _is_same(jump: Jump, other: Jump) -> bool:
     return abs(jump.span.start - other.span.start) <= _SAME_STEP
 
 
-def is_passing_load(job: Job, jump: Jump) -> bool:
+def _is_passing_load(job: Job, jump: Jump) -> bool:
     """The load of a shared machine comes and goes, so it counts only if it is heavy and stays."""
-    if not is_crowding(job, rise_of(jump)):
+    if not is_crowding(job, _rise_of(jump)):
         return False
-    before_ns, after_ns = rise_of(jump).levels(job.pace.balanced_ns)
+    before_ns, after_ns = _rise_of(jump).levels(job.pace.balanced_ns)
     return after_ns < _CROWDING_RATIO * before_ns or job.pace.table.steps[jump.span.columns].sum() < _CROWDING_STEPS
 
 
@@ -83,14 +82,14 @@ def _belongs_to_workers(job: Job, jump: Jump, earlier: Sequence[Finding]) -> boo
     """Whether it came with a fault of some workers, which has been named or is about to be."""
     pace, table = job.pace, job.pace.table
     for finding in earlier:
-        if finding.since_step is not None and finding.kind not in (FindingKind.HANG, FindingKind.DIED):
+        if finding.since_step is not None and finding.kind not in _STOPS:
             # Where workers are compared only in profiled steps, the fault began after the one before.
             compared = job.own_times.last_step[job.own_times.last_step < finding.since_step]
             began = table.columns_of(int(compared[-1]) if len(compared) else None, finding.since_step)
             if began.start - _SAME_STEP <= jump.span.start <= began.stop + _SAME_STEP:
                 return True
 
-    rise = rise_of(jump)
+    rise = _rise_of(jump)
     running_ns = table.work_ns - table.runqueue_ns
     uneven_ns = np.fmax.reduce(running_ns - table.among_peers(running_ns, np.fmin.reduce), axis=0)
     is_uneven = table.has_waits and rise.of(uneven_ns) >= rise.of(pace.balanced_ns) / 2
@@ -98,11 +97,12 @@ def _belongs_to_workers(job: Job, jump: Jump, earlier: Sequence[Finding]) -> boo
 
 
 def _of_jump(job: Job, jump: Jump, jumps: Sequence[Jump]) -> Finding:
-    pace, table, rise = job.pace, job.pace.table, rise_of(jump)
+    pace, table, rise = job.pace, job.pace.table, _rise_of(jump)
     before_ns, after_ns = rise.levels(pace.balanced_ns)
     workers = slowed_workers(job, rise)
     later_starts = [other.span.start for other in jumps if other.span.start > jump.span.start]
-    why = explain_rise(job, rise, workers, Span(jump.span.start, min([jump.span.stop, *later_starts])))
+    until_next_jump = Span(jump.span.start, min([jump.span.stop, *later_starts]))
+    why = explain_rise(job, rise, workers, until_next_jump, pace.balanced_ns)
 
     since = since_step(table, pace.balanced_ns, jump.span, before_ns, max(after_ns, before_ns + 1))
     until = until_step(table, jump.span)
@@ -112,17 +112,7 @@ def _of_jump(job: Job, jump: Jump, jumps: Sequence[Jump]) -> Finding:
         seen += f", because of {names_of(names)}"
     kind = FindingKind.STRAGGLER if len(names) == 1 else FindingKind.REGRESSION
     share = share_of(table, np.full(len(table), after_ns - before_ns), jump.span.columns)
-    return finding_of(
-        kind, seen, _of_step(why, before_ns, after_ns), workers=names, share=share, since_step=since, until_step=until
-    )
-
-
-def _of_step(why: Explanation, before_ns: float, after_ns: float) -> Explanation:
-    """Where no vital shows the cause, the evidence is the step time."""
-    evidence = replace(why.evidence, excess_ns=round(after_ns - before_ns))
-    if evidence.vital == "own_ns":
-        evidence = replace(evidence, vital="step_ns", value=after_ns, usual=before_ns)
-    return replace(why, evidence=evidence)
+    return finding_of(kind, seen, why, workers=names, share=share, since_step=since, until_step=until)
 
 
 def change(before_ns: float, after_ns: float, when: str) -> str:
@@ -137,12 +127,15 @@ def op_sentence(rise: OpRise) -> str:
     return f"{rise.name}{where} has taken {change(rise.before_ns, rise.after_ns, when)}."
 
 
-def _covers(job: Job, finding: Finding, rise: OpRise) -> bool:
-    """Whether an op's rise is a part of a fault that has been found already."""
-    if finding.since_step is None or not finding.is_open:
+def began_together(finding: Finding, rise: OpRise) -> bool:
+    if finding.since_step is None:
         return False
-    began_together = rise.last_usual_step - _SAME_STEP <= finding.since_step <= rise.since_step + _SAME_STEP
-    return began_together or finding.op == rise.name
+    return rise.last_usual_step - _SAME_STEP <= finding.since_step <= rise.since_step + _SAME_STEP
+
+
+def _covers(finding: Finding, rise: OpRise) -> bool:
+    """Whether an op's rise is a part of a fault that has been found already."""
+    return finding.is_open and finding.kind not in _STOPS and (began_together(finding, rise) or finding.op == rise.name)
 
 
 def _of_op(job: Job, rise: OpRise) -> Finding:

@@ -1,6 +1,6 @@
 """What a regression and a drift have in common: whose time rose, and why."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -48,15 +48,23 @@ def slowed_workers(job: Job, rise: Rise) -> Places:
     return np.arange(len(table.workers))
 
 
-def explain_rise(job: Job, rise: Rise, workers: Places, slow: Span) -> Explanation:
-    """`slow` are the columns that explain it. They may go on beyond those that give its level."""
+def explain_rise(job: Job, rise: Rise, workers: Places, slow: Span, step_ns: Values) -> Explanation:
+    """`step_ns` is the series that rose. The columns `slow` explain it, and may go on beyond `rise.after`."""
     pace, table = job.pace, job.pace.table
     contrast = Contrast(Side.of(table, workers, slow), Side.of(table, workers, rise.before))
-    rise_ns = max(rise.of(pace.balanced_ns), 1)
+    before_ns, after_ns = rise.levels(step_ns)
+    rise_ns = max(after_ns - before_ns, 1)
+
     if is_crowding(job, rise):
-        return explain(job, contrast, rise_ns, Cause.CONTENTION)
-    # The last worker to arrive waits for nobody. If its collectives take longer, the transfer does.
-    if table.has_waits and rise.of(pace.transfer_ns) >= _MOST * rise_ns > rise.of(pace.work_ns):
-        return explain(job, contrast, rise_ns, Cause.LINK)
-    # More work on the CPU makes the workers of a crowded machine wait longer for one, which is not the cause.
-    return explain(job, contrast, max(rise.of(pace.work_ns), _MOST * rise_ns))
+        why = explain(job, contrast, rise_ns, Cause.CONTENTION)
+    elif table.has_waits and rise.of(pace.transfer_ns) >= _MOST * rise_ns > rise.of(pace.work_ns):
+        # The last worker to arrive waits for nobody, so if its wait grew, the transfer did. It takes others to tell.
+        why = explain(job, contrast, rise_ns, Cause.LINK if len(table.workers) > 1 else Cause.UNKNOWN)
+    else:
+        # More work makes the workers of a crowded machine wait longer for a CPU, which is not the cause.
+        why = explain(job, contrast, min(max(_MOST * rise_ns, rise.of(pace.work_ns)), rise_ns))
+
+    evidence = replace(why.evidence, excess_ns=round(rise_ns))
+    if evidence.vital == "own_ns":  # no vital shows the cause
+        evidence = replace(evidence, vital="step_ns", value=after_ns, usual=before_ns)
+    return replace(why, evidence=evidence)

@@ -3,19 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from collector.analysis.diagnosis.diagnose import diagnose
-from collector.analysis.diagnosis.findings import Cause, Finding, FindingKind
-from collector.analysis.diagnosis.regressions import step_regression
-from collector.analysis.diagnosis.step_times import StepTimes
+from collector.analysis.diagnosis.diagnose import diagnose, wants_capture
+from collector.analysis.diagnosis.findings import Finding
+from collector.analysis.diagnosis.listings.rises import list_rises
+from collector.analysis.diagnosis.listings.workers import list_workers
 from collector.analysis.goodput.split import Goodput, goodput_of
 from collector.model.profile import Profile
-from collector.proto.v1.diagnosis_pb2 import RegressionsRequest, StragglersRequest
 from collector.proto.v1.findings_pb2 import DiagnoseRequest
 from collector.queries.diagnose import DIAGNOSE, job_of
 from collector.queries.query import Query
-from collector.queries.regressions import REGRESSIONS
 from collector.queries.runner import Context
-from collector.queries.stragglers import STRAGGLERS
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +29,13 @@ class Look:
 
 def _answer(profile: Profile, request: DiagnoseRequest, context: Context) -> Look:
     job = job_of(profile, context)
-    findings = diagnose(job).findings
-    workers = STRAGGLERS.answer(profile, StragglersRequest(), context).workers
-    regressions = REGRESSIONS.answer(profile, RegressionsRequest(), context).regressions
+    verdict = diagnose(job)
+    workers = list_workers(job, verdict).workers
+    regressions = list_rises(job, verdict).regressions
     silent = sum(row.cause == "silent" for row in workers)
     return Look(
-        findings=findings,
-        to_capture=_to_capture(profile),
+        findings=verdict.findings,
+        to_capture=[finding for finding in verdict.findings if wants_capture(finding)],
         goodput=goodput_of(job),
         scores={row.worker: row.score for row in workers},
         counts={
@@ -48,14 +45,6 @@ def _answer(profile: Profile, request: DiagnoseRequest, context: Context) -> Loo
         },
         partial=profile.partial,
     )
-
-
-def _to_capture(profile: Profile) -> list[Finding]:
-    slower = step_regression(StepTimes.of(profile.steps))
-    if slower is None:
-        return []
-    share = 1 - slower.before_ns / slower.after_ns
-    return [Finding(FindingKind.REGRESSION, Cause.UNKNOWN, slower.sentence, "", share, since_step=slower.since_step)]
 
 
 LOOK = Query(DiagnoseRequest, needs=DIAGNOSE.needs, answer=_answer)

@@ -3,14 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from collector.analysis.diagnosis.op_types import line_of
-from collector.analysis.diagnosis.stragglers import find_stragglers
 from collector.fold.builder import profile_of
 from collector.model.events import EventBatch
-from collector.model.ops import Frame, Op
+from collector.model.ops import Op
 from collector.model.profile import Profile
 from collector.model.selection import select
 from collector.proto.v1.query_pb2 import Selector
+from tests.analysis.diagnosis.asking import stragglers_of
 from tests.analysis.diagnosis.noise import crowded
 from tests.analysis.diagnosis.runs import ALL_REDUCE, GAP, HEAD, LOAD, MS, NORM, cut_off, recordings, run_with, slow
 from tests.analysis.diagnosis.simulation import simulate
@@ -19,10 +18,10 @@ SECOND = 1000 * MS
 
 
 def flagged(profile, now_ns=None):
-    return [row for row in find_stragglers(profile, now_ns).workers if row.straggler]
+    return [row for row in stragglers_of(profile, now_ns).workers if row.straggler]
 
 
-@pytest.mark.parametrize("workers", [3, 4, 9])
+@pytest.mark.parametrize("workers", [2, 3, 9])
 @pytest.mark.parametrize(
     ("where", "cause", "op", "line"),
     [(HEAD, "op", "matmul", "model.py:30:classify"), (LOAD, "input", "load", ""), (GAP, "outside_ops", "", "")],
@@ -43,7 +42,7 @@ def test_without_events_the_op_comes_from_the_totals():
 
 
 def test_the_peers_of_a_straggler_score_about_zero():
-    scores = [row.score for row in find_stragglers(run_with(slow({GAP: 90}, worker=0), workers=3)).workers]
+    scores = [row.score for row in stragglers_of(run_with(slow({GAP: 90}, worker=0), workers=3)).workers]
     assert scores == pytest.approx([90 / 190, 0, 0], abs=0.02)
 
 
@@ -65,7 +64,7 @@ def test_several_stragglers_each_get_their_own_cause():
 )
 @pytest.mark.parametrize("noise", [0, 0.02])
 def test_is_no_straggler(fault, noise):
-    response = find_stragglers(run_with(fault, noise=noise))
+    response = stragglers_of(run_with(fault, noise=noise))
     assert response.judged
     assert [row.straggler for row in response.workers] == [False] * 4
 
@@ -77,24 +76,21 @@ def test_one_pause_inside_an_op_does_not_take_the_blame():
     assert [row.cause for row in flagged(run_with(fault))] == ["outside_ops"]
 
 
-@pytest.mark.parametrize(
-    ("options", "words"), [({"workers": 2}, "too few workers"), ({"steps": range(7)}, "too few steps")]
-)
-def test_says_when_there_is_too_little_to_tell(options, words):
-    response = find_stragglers(run_with(slow({GAP: 50}, worker=1), **options))
+def test_says_when_there_are_too_few_steps():
+    response = stragglers_of(run_with(slow({GAP: 50}, worker=1), steps=range(7)))
     assert not response.judged
-    assert words in response.coverage.notes[0]
+    assert "too few steps" in response.coverage.notes[0]
     assert (response.workers[0].worker, response.workers[0].straggler) == ("w1", False)
 
 
 @pytest.mark.parametrize("profile", [Profile(), run_with(workers=1)])
 def test_no_peers_at_all(profile):
-    assert "too few workers" in find_stragglers(profile).coverage.notes[0]
+    assert "too few workers" in stragglers_of(profile).coverage.notes[0]
 
 
 def test_a_synchronous_run_is_judged_on_its_profiled_steps():
     profile = run_with(slow({NORM: 20}, worker=3, since=42), steps=range(100), profiled=lambda step: step % 5 == 0)
-    response = find_stragglers(profile)
+    response = stragglers_of(profile)
     assert [(row.worker, row.since_step) for row in response.workers if row.straggler] == [("w3", 45)]
     assert response.coverage.steps == 20
 
@@ -149,6 +145,14 @@ def test_a_file_that_ends_early_is_a_silent_worker():
     assert (found.worker, found.cause, found.last_step) == ("w0", "silent", 17)
 
 
+@pytest.mark.parametrize(("error", "silent"), [("", []), ("ValueError: nan", ["w0"])])
+def test_a_worker_that_closed_early_is_silent_only_if_it_failed(error, silent):
+    made = recordings()
+    profile = heard(profile_of([cut_off(made[0], 17), *made[1:]]), {"w0": 1})
+    profile.workers["w0"].counts.closed, profile.workers["w0"].counts.error = True, error
+    assert [row.worker for row in flagged(profile, 200 * SECOND)] == silent
+
+
 def test_a_live_worker_is_silent_only_after_a_while():
     made = recordings()
     profile = heard(profile_of([cut_off(made[0], 22), *made[1:]]), {})
@@ -193,13 +197,5 @@ def test_of_a_run_that_hangs_the_worker_that_says_nothing_is_silent(waiting, clo
 def test_finds_one_slow_worker_in_a_thousand_amid_real_noise():
     rng = np.random.default_rng(0)
     assert flagged(simulate(rng, crowded(), 1000, 0.05)[0]) == []
-    assert [row.worker for row in flagged(simulate(rng, crowded(), 1000, 0.05, slow_worker=0.15)[0])] == ["w0"]
-
-
-def test_the_line_is_the_innermost_that_is_not_a_library():
-    def line(*files):
-        return line_of(Op("op", stack=tuple(Frame(file, 1, "f") for file in files)))
-
-    launcher, installed = "/usr/lib/python3.11/multiprocessing/process.py", "/env/site-packages/trainer/loop.py"
-    assert line("<string>", launcher, "train.py", "model.py", "torch/nn/functional.py") == "model.py:1:f"
-    assert line("<string>", launcher, installed) == f"{installed}:1:f"
+    profile, _ = simulate(rng, crowded(), 1000, 0.05, since=36, slow_worker=0.15)
+    assert [row.worker for row in flagged(profile)] == ["w0"]

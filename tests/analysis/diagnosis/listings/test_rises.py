@@ -3,13 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from collector.analysis.diagnosis.regressions import find_regressions
 from collector.fold.builder import profile_of
 from collector.model.history.steps import coarsen_steps, merge_steps
 from collector.model.ops import Kind, Op
 from collector.model.profile import Profile
 from collector.model.selection import select
 from collector.proto.v1.query_pb2 import Selector
+from tests.analysis.diagnosis.asking import regressions_of
 from tests.analysis.diagnosis.noise import crowded
 from tests.analysis.diagnosis.runs import (
     ALL_REDUCE,
@@ -28,11 +28,11 @@ from tests.analysis.diagnosis.simulation import simulate
 
 
 def found_in(profile):
-    return [(one.name, one.since_step) for one in find_regressions(profile).regressions]
+    return [(one.name, one.since_step) for one in regressions_of(profile).regressions]
 
 
 def test_gives_the_step_the_line_and_the_time_before_and_after():
-    (found,) = find_regressions(run_with(slow({HEAD: 15}, since=13))).regressions
+    (found,) = regressions_of(run_with(slow({HEAD: 15}, since=13))).regressions
     assert (found.name, found.since_step, found.line) == ("matmul", 13, "model.py:30:classify")
     assert (found.before_ns, found.after_ns) == pytest.approx((50 * MS, 65 * MS), rel=0.02)
 
@@ -80,7 +80,7 @@ def test_more_profiling_is_no_regression():
 
 
 def test_the_step_time_is_judged_with_no_profiled_step():
-    response = find_regressions(run_with(slow({NORM: 20}, since=30), steps=range(50), profiled=lambda _: False))
+    response = regressions_of(run_with(slow({NORM: 20}, since=30), steps=range(50), profiled=lambda _: False))
     assert [(one.name, one.since_step) for one in response.regressions] == [("step", 30)]
     assert "only the step time" in response.coverage.notes[0]
 
@@ -111,7 +111,7 @@ def test_a_regression_that_a_restart_undid_is_closed():
 
 @pytest.mark.parametrize("profile", [Profile(), run_with(steps=range(9))])
 def test_says_when_there_are_too_few_steps(profile):
-    response = find_regressions(profile)
+    response = regressions_of(profile)
     assert not response.judged
     assert "too few steps" in response.coverage.notes[0]
 
@@ -133,7 +133,7 @@ def test_a_finding_holds_while_the_slow_workers_newest_steps_are_on_their_way():
 def test_ops_are_cleared_of_a_slower_step_only_where_they_were_judged():
     def sentence(profiled):
         profile = run_with(slow({GAP: 30}, since=15), steps=range(40), profiled=profiled)
-        return find_regressions(profile).regressions[0].sentence
+        return regressions_of(profile).regressions[0].sentence
 
-    assert "no op explains it" in sentence(None)
-    assert "no op" not in sentence(lambda step: step >= 30)
+    assert "outside any op" in sentence(None)
+    assert "any op" not in sentence(lambda step: False)
