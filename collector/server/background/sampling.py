@@ -5,9 +5,10 @@ import time
 
 import structlog
 
-from collector.analysis.sampling_plan import new_rate, step_ahead
+from collector.analysis.sampling_plan import new_rate, step_ahead, step_reached
 from collector.fold.run_state import RunState
 from collector.model.errors import InputError, NotFoundError
+from collector.model.sampling import rate_at
 from collector.model.tiers import Tier
 from collector.proto.v1.ingest_pb2 import SamplingRate, StepRange
 from collector.proto.v1.journal_pb2 import Record, SamplingChange
@@ -58,9 +59,10 @@ def _news(run: RunState) -> object:
     finished = sum(count.finished for count in counts)
     if run.settings.profile_every or not finished:
         return None
+    has_rate = rate_at(run.settings.rates, step_reached(counts)) > 0
     profiled = sum(count.profiled for count in counts)
     # A rate that is far too low, or absent, profiles no step. So plain steps are news too, though ever more rarely.
-    return profiled, run.settings.overhead_budget, run.streams, finished.bit_length()
+    return profiled, run.settings.overhead_budget, run.streams, has_rate, finished.bit_length()
 
 
 async def _adjust(engine: Engine, run: str) -> None:
