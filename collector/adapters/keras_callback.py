@@ -46,7 +46,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
             return TensorFlowTracer(client, lambda: self.model.train_function)
         if backend == "jax":
-            from collector.adapters.jax.adapter import JaxTracer
+            from collector.adapters.jax.adapter import tracer_for
 
-            return JaxTracer(client)
+            return tracer_for(client)
         raise InputError(f"KerasCallback cannot trace the {backend} backend; for torch, use `opcollector exec`")

@@ -30,6 +30,7 @@ _MODULES = {
     "capture": "capture",
     "export": "export",
     "snapshot": "snapshot",
+    "doctor": "doctor",
     "backup": "backup",
     "restore": "backup",
 }

@@ -267,6 +267,12 @@ class Client:
         """How many steps this process has dropped because the buffer was full."""
         return self._uplink.outbox.dropped_steps
 
+    @property
+    def rescue_path(self) -> Path | None:
+        """The file from which another process can send this one's last data, if there is one."""
+        file = self._uplink.outbox.rescue
+        return file.path if file else None
+
     def _close(self, error: BaseException | None) -> None:
         deadline = time.monotonic() + self._exit_timeout
         if not self._closed:
@@ -340,8 +346,7 @@ class Client:
         )
 
     def _start_over_in_child(self) -> None:
-        own_file = self._uplink.outbox.rescue
-        parent_file = self._uplink.parent_file or (own_file.path if own_file else None)
+        parent_file = self._uplink.parent_file or self.rescue_path
         loader_address = self.monitor.abandon()
         self._uplink.abandon()
         self._spans.end_step = lambda *_: None  # a step that was open at the fork is the parent's to report

@@ -28,7 +28,7 @@ class JaxAdapter:
     """Reports the times of each `with adapter.step():`, and traces the steps that the run samples."""
 
     def __init__(self, client: Client) -> None:
-        self._steps = SampledSteps(client, JaxTracer(client))
+        self._steps = SampledSteps(client, tracer_for(client))
 
     @contextmanager
     def step(self, number: int | None = None) -> Iterator[bool]:
@@ -42,11 +42,18 @@ class JaxAdapter:
         self._steps.end()
 
 
+def tracer_for(client: Client) -> "JaxTracer":
+    """Also has the client measure JAX's vitals."""
+    watch_jax(client)
+    return JaxTracer(client.monitor.warn)
+
+
 class JaxTracer:
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    """`warn` takes sentences about what cannot be traced, or not truly."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
         self._costs: dict[int, ProgramCost | None] = {}
-        watch_jax(client)
 
     def start(self) -> int:
         self._check_profiler_is_free()
@@ -59,7 +66,7 @@ class JaxTracer:
         waited_ns = now_ns() - began_ns
         self._session = session(options)
         if jax.default_backend() == "gpu":
-            self._client.monitor.warn(_NO_CUDA_GRAPHS)
+            self._warn(_NO_CUDA_GRAPHS)
         return waited_ns
 
     def settle(self) -> None:
@@ -72,7 +79,7 @@ class JaxTracer:
     def _check_profiler_is_free(self) -> None:
         """With PGLE, JAX starts a profiler whenever it has compiled something, and raises if another one runs."""
         if getattr(jax.config, "jax_enable_pgle", False) and getattr(jax.config, "jax_pgle_profiling_runs", 1) > 0:
-            self._client.monitor.warn(_PGLE)
+            self._warn(_PGLE)
             warn_once("pgle", _PGLE)
             raise NotTraced
 

@@ -13,9 +13,9 @@ from collector.proto.v1.ingest_pb2_grpc import IngestStub
 
 
 class Uploader(Connection):
-    def upload(self, batches: Iterable[Batch]) -> Iterator[Ack]:
+    def upload(self, batches: Iterable[Batch], timeout: float | None = None) -> Iterator[Ack]:
         """Yields the ack of each batch, in order. Raises CollectorError if the daemon is or goes away."""
-        call = IngestStub(self._channel).Stream(iter(batches))
+        call = IngestStub(self._channel).Stream(iter(batches), timeout=timeout)
         try:
             with self._explained():
                 yield from call
