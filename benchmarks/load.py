@@ -1,4 +1,6 @@
-"""Made-up load: steps in which each op runs once, in a random order and for a random time."""
+"""Made-up load, as serialized batches."""
+
+import random
 
 import numpy as np
 
@@ -6,8 +8,12 @@ from collector.client.transport.connection import open_channel
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Op
 from collector.model.recording import Recording, Step
+from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.ingest_pb2 import Ack
-from collector.wire.batches import cut
+from collector.wire.batches import cut, encode_op
+from collector.wire.limits import MAX_BATCH_BYTES
+
+_EPOCH_NS = 1_800_000_000 * 10**9
 
 
 def made_up_ops(count):
@@ -15,7 +21,7 @@ def made_up_ops(count):
 
 
 def serialized(ops, numbers, *, run="bench", worker="w", stream=1, define=True):
-    """Batches as full as the limit allows."""
+    """Batches as full as the limit allows. In each step each op runs once, in a random order and for a random time."""
     rng, ids = np.random.default_rng([stream, numbers[0]]), np.array([op.id for op in ops], np.uint64)
     events, steps = [], []
     for number in numbers:
@@ -33,3 +39,41 @@ def pour(address, batches):
         call = channel.stream_stream("/opcollector.v1.Ingest/Stream", response_deserializer=Ack.FromString)
         for ack in call(iter(batches)):
             assert not (ack.refusal or ack.duplicate), ack
+
+
+def one_op_steps(numbers, *, run="bench", define=True):
+    """As a client with a backlog sends them: each step is encoded by itself, and a batch joins as many as fit."""
+    (op,) = made_up_ops(1)
+    op_ids, rng = np.array([op.id], "<u8").tobytes(), random.Random(numbers[0])
+    pieces = [Batch(ops=[encode_op(op)]).SerializeToString()] if define else []
+    for number in numbers:
+        step, start_ns = {"index": number, "number": number}, _EPOCH_NS + number * 10**6
+        duration = {"width": 4, "data": rng.randrange(10**5, 10**6).to_bytes(4, "little")}
+        zero = {"width": 1, "data": b"\0"}
+        columns = {"op": zero, "start_ns": zero, "duration_ns": duration}
+        events = {"device": "cpu:0", "step": step, "op_ids": op_ids, "base_ns": start_ns, **columns}
+        record = {"step": step, "start_ns": start_ns, "finish_ns": start_ns + 10**6, "profiled": True}
+        pieces.append(Batch(events=[events], steps=[record | {"overhead_ns": 50_000}]).SerializeToString())
+
+    at_once = (MAX_BATCH_BYTES - 2048) // max(map(len, pieces))
+    return [
+        Batch(run=run, worker="w", sequence={"stream": 1, "number": numbers[0] + first}).SerializeToString()
+        + b"".join(pieces[first : first + at_once])
+        for first in range(0, len(pieces), at_once)
+    ]
+
+
+def step_with_vitals(number, rng, step_ns=10**6):
+    """With the 14 vitals of a PyTorch job on CPUs."""
+    phases = ("wait_ns", "input_ns", "forward_ns", "backward_ns", "optimizer_ns", "between_ns", "runqueue_ns", "cpu_ns")
+    vitals = {name: step_ns // 10 + rng.randrange(step_ns // 100) for name in phases}
+    vitals |= dict.fromkeys(("compile_ns", "checkpoint_ns", "evaluation_ns", "gc_ns"), 0)
+    vitals |= {"rss_bytes": 2**31 + 4096 * rng.randrange(100), "memory_limit_bytes": 2**36}
+    start_ns = _EPOCH_NS + number * step_ns
+    return Step(StepId(number, number), start_ns, start_ns + step_ns - vitals["between_ns"], vitals=vitals)
+
+
+def steps_with_vitals(numbers, *, run="bench"):
+    rng = random.Random(numbers[0])
+    recording = Recording("w", steps=[step_with_vitals(number, rng) for number in numbers])
+    return [batch.SerializeToString() for batch in cut(recording, run, 1, first_number=numbers[0])]

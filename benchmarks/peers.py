@@ -1,15 +1,21 @@
-"""What ingest is measured against: the real tfprof, and gRPC servers that do nothing."""
+"""What ingest is measured against: the last release, the real tfprof, and gRPC servers that do nothing."""
 
 import asyncio
 import subprocess
 import sys
+import tempfile
+import time
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
 import grpc
+import psutil
 
 from collector.proto.v1 import ingest_pb2
 from collector.proto.v1.ingest_pb2_grpc import IngestServicer, add_IngestServicer_to_server
-from tests.daemons import ROOT, TRACES
+from tests.daemons import ROOT, TRACES, Daemon
+from tests.released import unpack_released
 
 CONVNET = TRACES / "tensorflow/convnet"
 
@@ -25,6 +31,47 @@ for step in range(steps):
     tfprof.AddStep(step, b"", metadata[step % len(metadata)], b"")
 print(time.perf_counter() - began)
 """
+
+
+@dataclass
+class Spent:
+    """Adds up the time that passes, and the daemon's CPU time, within `with spent.measuring()` blocks."""
+
+    daemon: Daemon
+    seconds: float = 0
+    cpu_seconds: float = 0
+
+    @contextmanager
+    def measuring(self):
+        process = psutil.Process(self.daemon.process.pid)
+        began, cpu_before = time.perf_counter(), sum(process.cpu_times()[:2])
+        yield
+        self.seconds += time.perf_counter() - began
+        self.cpu_seconds += sum(process.cpu_times()[:2]) - cpu_before
+
+    def rates(self, count):
+        return f"{count / self.seconds:,.0f} a second, {count / self.cpu_seconds:,.0f} a CPU second"
+
+
+def times_as_fast(ours, theirs, more_work=1):
+    by_clock = more_work * theirs.seconds / ours.seconds
+    by_cpu = more_work * theirs.cpu_seconds / ours.cpu_seconds
+    return f"{by_clock:.1f} x released by the clock, {by_cpu:.1f} x by CPU time"
+
+
+@contextmanager
+def new_daemon(*flags):
+    with tempfile.TemporaryDirectory() as folder, Daemon(folder, *flags) as daemon:
+        yield daemon
+
+
+@contextmanager
+def released_daemon(*flags):
+    with tempfile.TemporaryDirectory() as folder:
+        if not unpack_released(folder):
+            sys.exit("this checkout has no git history that reaches the last release")
+        with Daemon(Path(folder) / "data", *flags, cwd=folder) as daemon:
+            yield daemon
 
 
 def convnet_steps():

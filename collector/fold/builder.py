@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from collector.fold.counters import SeriesBudget
+from collector.fold.folding import add_contents
 from collector.fold.late_kinds import with_present_kinds
-from collector.fold.recent import Origin, Recent
+from collector.fold.recent import Recent
 from collector.fold.run_state import Bounds, RunState
+from collector.fold.step_buffer import Origin
 from collector.model.history.op_windows import merge_windows
+from collector.model.history.sample_rows import join_samples
 from collector.model.profile import Profile, in_order
 from collector.model.recording import Recording
 from collector.model.tiers import Tier
@@ -26,9 +29,9 @@ class ProfileBuilder:
 
     def add(self, recording: Recording, stream: int = 0) -> None:
         """Raises InputError, and then changes nothing. Having no arrival time, data counts as new as its last step."""
-        check_recording(recording, Limits())
+        contents = check_recording(recording, Limits())
         arrival_ns = max((step.finish_ns for step in recording.steps), default=0)
-        self._run.add(recording, Origin(recording.worker, stream, arrival_ns), self._recent, self._bounds)
+        add_contents(self._run, contents, Origin(recording.worker, stream, arrival_ns), self._recent, self._bounds)
         counts = self._run.workers[recording.worker].counts
         counts.last_seen_ns = max(counts.last_seen_ns, arrival_ns)
 
@@ -36,14 +39,14 @@ class ProfileBuilder:
         """The cost grows with the number of steps only if one of `Tier.STORED` is asked for."""
         profile = self._run.profile()
         if Tier.STEPS in tiers:
-            profile = replace(profile, steps=self._recent.steps())
+            profile = replace(profile, steps=self._recent.steps.merged())
             profile = with_present_kinds(profile, self._run.table.outdated, self._recent.events)
         if Tier.OP_HISTORY in tiers:
-            profile = replace(profile, op_history=merge_windows(self._recent.windows.values()))
+            profile = replace(profile, op_history=merge_windows(self._recent.windows()))
         if Tier.EVENTS in tiers:
-            profile = replace(profile, events=in_order(self._recent.events))
+            profile = replace(profile, events=in_order(self._recent.events()))
         if Tier.STACKS in tiers:
-            profile = replace(profile, stack_history=self._recent.samples())
+            profile = replace(profile, stack_history=join_samples(self._recent.samples()))
         return profile
 
 

@@ -1,6 +1,7 @@
 """The figures behind a run's Prometheus series. They are part of the folded state, so that none ever goes down."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,9 +26,10 @@ class Histogram:
     counts: list[int] = field(default_factory=lambda: [0] * (len(STEP_BUCKETS_NS) + 1))
     sum_ns: int = 0
 
-    def observe(self, duration_ns: int) -> None:
-        self.counts[bisect_left(STEP_BUCKETS_NS, duration_ns)] += 1
-        self.sum_ns += duration_ns
+    def observe(self, durations_ns: Sequence[int]) -> None:
+        for duration_ns in durations_ns:
+            self.counts[bisect_left(STEP_BUCKETS_NS, duration_ns)] += 1
+        self.sum_ns += sum(durations_ns)
 
 
 @dataclass(slots=True)

@@ -6,8 +6,10 @@ from functools import lru_cache
 
 from collector.fold.clock_changes import TimeShift, move_times
 from collector.fold.counters import SeriesBudget
-from collector.fold.recent import Origin, Recent
+from collector.fold.folding import add_contents
+from collector.fold.recent import Recent
 from collector.fold.run_state import Bounds, RunState
+from collector.fold.step_buffer import Origin
 from collector.model.events import StepId
 from collector.model.finding_log import FindingLog
 from collector.model.ops import Op, shared_stack
@@ -16,7 +18,8 @@ from collector.proto.v1.batch_pb2 import Batch, Sequence
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
 from collector.proto.v1.journal_pb2 import ClockChange, Deletion, Presence, Record
 from collector.wire import calls
-from collector.wire.batches import decode, decode_op
+from collector.wire.batches import decode_op
+from collector.wire.contents import Contents
 from collector.wire.limits import Limits
 from collector.wire.node_stats import NodeEvent, node_events
 
@@ -43,6 +46,7 @@ class Changes:
     recent: defaultdict[str, Recent] = field(default_factory=lambda: defaultdict(Recent))
     time_shifts: list[TimeShift] = field(default_factory=list)
     latest_ns: int = 0  # as in `State`
+    step_rows: int = 0  # in all of `recent`
 
 
 @dataclass(slots=True)
@@ -75,6 +79,11 @@ class Fold:
         return self._state.latest_ns
 
     @property
+    def changed_step_rows(self) -> int:
+        """How many have gathered since the changes were last taken."""
+        return self._changes.step_rows
+
+    @property
     def has_moved_times(self) -> bool:
         """Whether the clock has jumped since the changes were last taken."""
         return bool(self._changes.time_shifts)
@@ -94,13 +103,16 @@ class Fold:
         state = self.runs[run].workers.get(worker) if run in self.runs else None
         return state is not None and state.has_seen(sequence)
 
-    def apply(self, record: Record, size: int = 0) -> None:
-        """Folds a record that has passed validation, unless it repeats an earlier one."""
+    def apply(self, record: Record, size: int = 0, contents: Contents | None = None) -> None:
+        """Folds a record that has passed validation, unless it repeats an earlier one.
+
+        `contents` are those of its batch, if they are at hand.
+        """
         self._state.folded_bytes += size
         self._state.latest_ns = max(self._state.latest_ns, record.arrival_ns)
         match record.WhichOneof("body"):
             case "batch" if self._is_new(record.batch, record.arrival_ns):
-                self._batch(record.batch, record.arrival_ns)
+                self._batch(record.batch, contents or Contents.of_batch(record.batch), record.arrival_ns)
             case "one_op" if self._is_new(record.one_op, record.arrival_ns):
                 self._one_op(record.one_op)
             case "step_done" if self._is_new(record.step_done, record.arrival_ns):
@@ -129,10 +141,13 @@ class Fold:
                 bounds = self.settled().bounds
                 bounds.max_ops, bounds.series.limit = record.limits.max_ops_per_run, record.limits.max_series
 
-    def _add(self, run: str, recording: Recording, stream: int, arrival_ns: int) -> None:
-        self._state.folded_events += sum(map(len, recording.events))
-        origin = Origin(recording.worker, stream, arrival_ns)
-        self._run(run, arrival_ns).add(recording, origin, self._changes.recent[run], self._state.bounds)
+    def _add(self, run: str, contents: Contents, stream: int, arrival_ns: int) -> None:
+        for group in contents.events:
+            self._state.folded_events += len(group.joined)
+            self._changes.step_rows += len(group)
+        self._changes.step_rows += sum(map(len, contents.steps))
+        origin = Origin(contents.rest.worker, stream, arrival_ns)
+        add_contents(self._run(run, arrival_ns), contents, origin, self._changes.recent[run], self._state.bounds)
 
     def _run(self, name: str, arrival_ns: int) -> RunState:
         if name not in self.runs:
@@ -159,13 +174,13 @@ class Fold:
         run.changed_ns = worker.counts.last_seen_ns = max(arrival_ns, run.changed_ns + 1)
         return True
 
-    def _batch(self, batch: Batch, arrival_ns: int) -> None:
+    def _batch(self, batch: Batch, contents: Contents, arrival_ns: int) -> None:
         if batch.ops:  # they may change a type, and what came before must count under the old one in a replay too
             self.settled()
         self._settle(batch.run, batch.worker)
         worker = self.runs[batch.run].workers[batch.worker]
         worker.note_dropped(batch.sequence.stream, batch.dropped_steps)
-        self._add(batch.run, decode(batch), batch.sequence.stream, arrival_ns)
+        self._add(batch.run, contents, batch.sequence.stream, arrival_ns)
         if batch.HasField("idle"):
             worker.note_idle(batch.idle, arrival_ns)
 
@@ -193,7 +208,8 @@ class Fold:
     def _step_done(self, call: StepDoneRequest, arrival_ns: int) -> None:
         self._settle(call.run, call.worker)
         stream, step = self._step_of(call)
-        self._add(call.run, Recording(call.worker, steps=[calls.step_done(call, step)]), stream, arrival_ns)
+        recording = Recording(call.worker, steps=[calls.step_done(call, step)])
+        self._add(call.run, Contents.of_recording(recording), stream, arrival_ns)
         worker = self.runs[call.run].workers[call.worker]
         worker.counts.live = True
         if not stream:
@@ -210,7 +226,8 @@ class Fold:
         if waiting := self._waiting.pop((run, worker), None):
             arrival_ns = self.runs[run].workers[worker].counts.last_seen_ns
             for (stream, step, device), events in waiting.events.items():
-                self._add(run, Recording(worker, events=[node_events(device, step, events)]), stream, arrival_ns)
+                recording = Recording(worker, events=[node_events(device, step, events)])
+                self._add(run, Contents.of_recording(recording), stream, arrival_ns)
 
     def _move_times(self, change: ClockChange, arrival_ns: int) -> None:
         shift = TimeShift(change.first_ns, change.last_ns, change.by_ns)

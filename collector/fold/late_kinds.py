@@ -1,7 +1,7 @@
 """Corrects the step history for ops whose kind became known, or changed, after their events were folded."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -26,7 +26,7 @@ def rows_to_recompute(rows: StepRows, outdated: Ranges) -> NDArray[np.bool_]:
     return _is_outdated(rows, outdated) | _lacks_wait(rows)
 
 
-def with_present_kinds(profile: Profile, outdated: Ranges, retained: Iterable[WorkerEvents]) -> Profile:
+def with_present_kinds(profile: Profile, outdated: Ranges, retained: Callable[[], Iterable[WorkerEvents]]) -> Profile:
     """Works those rows' op vitals out again from their events. Without all its events an outdated row has none."""
     rows = profile.steps
     places = np.flatnonzero(rows_to_recompute(rows, outdated))
@@ -34,7 +34,7 @@ def with_present_kinds(profile: Profile, outdated: Ranges, retained: Iterable[Wo
         return profile
 
     by_step = defaultdict(list)
-    for events in retained:
+    for events in retained():
         if events.batch.step:
             by_step[worker_key(events.worker), events.stream, events.batch.step.ordinal].append(events.batch)
     whole = {

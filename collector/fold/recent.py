@@ -1,122 +1,124 @@
-"""What the fold hands on to the tiers on disk."""
+"""What the fold hands on to the tiers on disk. It keeps whole arrays, and works out only what the budgets will keep."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from collector.model.history.op_vitals import names_for
+from collector.fold.step_buffer import Origin, StepBuffer
 from collector.model.history.op_windows import OpWindow
 from collector.model.history.sample_rows import SampleRows
-from collector.model.history.steps import NOT_STARTED, StepRows, merge_steps, worker_key
+from collector.model.history.steps import worker_key
 from collector.model.profile import WorkerEvents
-from collector.model.recording import Step
 from collector.model.stacks import StackSamples
-from collector.model.totals import Totals
-from collector.model.vitals import Summary
-from collector.wire.limits import MAX_DURATION_NS
+from collector.model.totals import TotalsRows, merge_totals
+from collector.wire.event_groups import EventGroup
+
+_ALL = 2**62
+_MOST_WAITING_SAMPLES = 1024  # messages; as Python's objects they take many times the room
 
 
-class Origin(NamedTuple):
-    """Whose data it is, and when it reached the daemon."""
+class StepTotals(NamedTuple):
+    """Op totals with a row for each of `numbers`. `opens_step` says which are the first of their worker's step."""
 
-    worker: str
-    stream: int
+    numbers: Sequence[int]
+    opens_step: Sequence[bool]
     arrival_ns: int
+    totals: TotalsRows
 
 
-class _Row(NamedTuple):
-    """One part of a step: its record, or a batch of its events. The fields are columns of `StepRows`."""
-
-    worker: int
-    stream: int
-    ordinal: int  # the column `index`, which a tuple cannot have as a field
-    step: int
-    arrival_ns: int
-    first_version: int
-    start_ns: int = NOT_STARTED
-    finish_ns: int = 0
-    finished: int = 0
-    failed: int = 0
-    profiled: int = 0
-    cleanup_ns: int = 0
-    overhead_ns: int = 0
-    expected_events: int = 0
-    events: int = 0
-
-
-@dataclass(slots=True)
 class Recent:
-    """One run's additions since they were last taken. `events` are in order of arrival, `windows` by step number."""
+    """One run's additions since they were last taken."""
 
-    windows: dict[int, OpWindow] = field(default_factory=dict)
-    events: list[WorkerEvents] = field(default_factory=list)
-    summaries: Mapping[str, Summary] = field(default_factory=dict)  # of the run's vitals
-    # By the names of the rows' vitals, whose values follow the fields of `_Row`.
-    _rows: defaultdict[tuple[str, ...], list[tuple[int, ...]]] = field(default_factory=lambda: defaultdict(list))
-    _samples: list[tuple[int, int, StackSamples]] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.steps = StepBuffer()
+        self._totals: list[StepTotals] = []
+        self._events: list[tuple[Origin, Sequence[EventGroup]]] = []
+        self._samples: list[SampleRows] = []
+        self._waiting_samples: list[tuple[int, int, StackSamples]] = []
 
-    def add_step(self, origin: Origin, step: Step, vitals: Mapping[str, int], version: int) -> None:
-        """`version` is that of the run's op table."""
-        cleanup_ns = max(step.cleanup_ns - step.finish_ns, 0)
-        row = _Row(
-            worker=worker_key(origin.worker),
-            stream=origin.stream,
-            ordinal=step.id.ordinal,
-            step=step.id.number,
-            arrival_ns=origin.arrival_ns,
-            first_version=version,
-            start_ns=step.start_ns,
-            finish_ns=step.finish_ns,
-            finished=1,
-            failed=step.status_code != 0,
-            profiled=step.profiled,
-            cleanup_ns=min(cleanup_ns, MAX_DURATION_NS),
-            overhead_ns=step.overhead_ns,
-            expected_events=step.expected_events,
-        )
-        self._rows[tuple(vitals)].append((*row, *vitals.values()))
+    def add_op_totals(self, totals: StepTotals) -> None:
+        self._totals.append(totals)
 
-    def add_op_vitals(self, origin: Origin, events: WorkerEvents, times_ns: Sequence[float], version: int) -> None:
-        """For events within a step. `times_ns` are in the order of `names_for`."""
-        batch = events.batch
-        assert batch.step is not None
-        row = _Row(
-            worker=worker_key(origin.worker),
-            stream=origin.stream,
-            ordinal=batch.step.ordinal,
-            step=batch.step.number,
-            arrival_ns=origin.arrival_ns,
-            first_version=version,
-            profiled=1,
-            events=len(batch),
-        )
-        values = [min(int(time_ns), MAX_DURATION_NS) for time_ns in times_ns]
-        self._rows[names_for(batch.device)].append((*row, *values))
-
-    def add_op_totals(self, number: int, totals: Totals, *, opens_step: bool, arrival_ns: int) -> None:
-        """`opens_step` says that these are the first events of their worker's step."""
-        window = OpWindow(number, number, int(opens_step), arrival_ns, totals)
-        if number in self.windows:
-            window = self.windows[number].merge(window)
-        self.windows[number] = window
+    def add_events(self, origin: Origin, groups: Sequence[EventGroup]) -> None:
+        """All groups of one batch."""
+        self._events.append((origin, groups))
 
     def add_samples(self, origin: Origin, samples: StackSamples) -> None:
-        self._samples.append((worker_key(origin.worker), origin.arrival_ns, samples))
+        self._waiting_samples.append((worker_key(origin.worker), origin.arrival_ns, samples))
+        if len(self._waiting_samples) >= _MOST_WAITING_SAMPLES:
+            self.samples()
 
-    def steps(self) -> StepRows:
-        return merge_steps(self._table(names, rows) for names, rows in self._rows.items())
+    def samples(self) -> list[SampleRows]:
+        if self._waiting_samples:
+            self._samples.append(SampleRows.of(self._waiting_samples))
+            self._waiting_samples = []
+        return self._samples
 
-    def samples(self) -> SampleRows:
-        return SampleRows.of(self._samples)
+    def events(self, newest_steps: int = _ALL) -> list[WorkerEvents]:
+        """In order of arrival: those of each worker's newest steps, and those outside every step."""
+        kept_steps: dict[str, set[tuple[int, int]]] = defaultdict(set)
+        newest_first = []
+        for origin, groups in reversed(self._events):
+            steps = kept_steps[origin.worker]
+            indexes = {index for group in groups for index in group.indexes}
+            for index in sorted(indexes, reverse=True):
+                if len(steps) >= newest_steps:
+                    break
+                steps.add((origin.stream, index))
 
-    def _table(self, names: Sequence[str], rows: Sequence[tuple[int, ...]]) -> StepRows:
-        by_column = np.ascontiguousarray(np.array(rows, np.uint64).T)
-        columns = dict(zip(_Row._fields, by_column, strict=False))
-        columns["index"] = columns.pop("ordinal")
-        columns["last_step"] = columns["step"]
-        columns["last_version"] = columns["first_version"]
-        vitals = dict(zip(names, by_column[len(_Row._fields) :], strict=True))
-        return StepRows.of(columns, vitals, self.summaries)
+            kept = {index for index in indexes if (origin.stream, index) in steps}
+            members = [
+                group.member(place)
+                for group in groups
+                for place in range(len(group))
+                if not group.indexes or group.indexes[place] in kept
+            ]
+            members.sort(key=lambda batch: batch.step.ordinal if batch.step else -1)
+            newest_first += [WorkerEvents(origin.worker, origin.stream, batch) for batch in reversed(members)]
+        return newest_first[::-1]
+
+    def windows(self, singles: int = _ALL) -> list[OpWindow]:
+        """The newest step numbers stay single. The rest fall into at most half as many windows, as in the archive."""
+        arrivals_ns: dict[int, int] = {}
+        for part in self._totals:
+            arrivals_ns |= dict.fromkeys(part.numbers, part.arrival_ns)
+        numbers_by_window = _plan_windows(arrivals_ns, singles)
+        window_of = {number: window for window, numbers in enumerate(numbers_by_window) for number in numbers}
+
+        sums = defaultdict(list)
+        worker_steps: dict[int, int] = defaultdict(int)
+        for part in self._totals:
+            rows_by_window = defaultdict(list)
+            for row, number in enumerate(part.numbers):
+                rows_by_window[window_of[number]].append(row)
+            for window, rows in rows_by_window.items():
+                sums[window].append(part.totals.summed(rows))
+                worker_steps[window] += sum(map(part.opens_step.__getitem__, rows))
+
+        return [
+            OpWindow(
+                first_step=min(numbers),
+                last_step=max(numbers),
+                worker_steps=worker_steps[window],
+                arrival_ns=max(map(arrivals_ns.__getitem__, numbers)),
+                totals=merge_totals(sums[window]),
+                steps=len(numbers),
+            )
+            for window, numbers in enumerate(numbers_by_window)
+        ]
+
+
+def _plan_windows(arrivals_ns: Mapping[int, int], singles: int) -> list[list[int]]:
+    """The step numbers of each window. Windows are aligned to a power of two, so that wider ones hold them whole."""
+    oldest_first = sorted(sorted(arrivals_ns), key=arrivals_ns.__getitem__)
+    old, alone = oldest_first[:-singles], oldest_first[-singles:]
+
+    shift, starts = 0, set(old)
+    while len(starts) > max(singles // 2, 1):
+        shift += 1
+        starts = {start >> 1 for start in starts}
+
+    windows = defaultdict(list)
+    for number in old:
+        windows[number >> shift].append(number)
+    return [*windows.values(), *([number] for number in alone)]

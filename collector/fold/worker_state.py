@@ -1,22 +1,23 @@
 """What the fold remembers of one worker."""
 
+from collections import abc
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.model.events import StepId
 from collector.model.profile import Death, StepCounts, Worker
 from collector.model.pulses import Pulse
 from collector.model.ranges import Ranges
-from collector.model.recording import CoreSpec, Step
+from collector.model.recording import CoreSpec
 from collector.model.totals import Totals, contains, same_ids, union
 from collector.model.worker_info import WorkerInfo
 from collector.proto.v1.batch_pb2 import Idle, Sequence
 from collector.proto.v1.journal_pb2 import Presence
-
-_MAX_STEP_RANGES = 64
+from collector.wire.event_groups import EventGroup
+from collector.wire.steps import StepList
 
 
 @dataclass(slots=True)
@@ -38,9 +39,13 @@ class OpenStep:
     failed: bool = False
     profiled: bool = False
 
-    @property
-    def incomplete(self) -> bool:
-        return self.events < self.expected_events
+
+class Finished(NamedTuple):
+    """The durations of the steps that have ended for the first time, and how many steps have turned incomplete."""
+
+    durations_ns: list[int]
+    profiled_durations_ns: list[int]
+    incomplete: int
 
 
 @dataclass(slots=True)
@@ -66,10 +71,6 @@ class WorkerState:
             info=self.info,
             pulse=self.pulse,
         )
-
-    def note_step(self, number: int) -> None:
-        self.step_numbers.add(number, number)
-        self.step_numbers.shrink(_MAX_STEP_RANGES)
 
     def has_seen(self, sequence: Sequence) -> bool:
         stream = self.streams.get(sequence.stream)
@@ -127,50 +128,112 @@ class WorkerState:
             counts.vanished_ns = 0 if counts.closed else arrival_ns
         return bool(counts.vanished_ns) != had_vanished
 
-    def open_step(self, stream: int, step: StepId, remembered: int) -> OpenStep:
-        key = f"{stream:x}.{step.ordinal}"
-        state = self.open_steps.pop(key) if key in self.open_steps else OpenStep()
-        self.open_steps[key] = state
-        if len(self.open_steps) > remembered:
-            del self.open_steps[next(iter(self.open_steps))]
-        return state
-
     def add_totals(self, device: str, totals: Totals) -> None:
         self.totals[device] = self.totals[device].merge(totals) if device in self.totals else totals
 
-    def join_step(self, state: OpenStep, device: str, totals: Totals, events: int) -> Totals:
-        """Adds events to a step. In the totals returned, ops that the step already had count no further step."""
-        if device in state.op_ids:
-            first_time = ~contains(state.op_ids[device], totals.op_ids)
-            totals = replace(totals, columns={**totals.columns, "steps": first_time.astype(np.int64)})
-        op_ids = union(state.op_ids.get(device, totals.op_ids), totals.op_ids)
-        # Most steps run the same ops, and then share one array.
-        earlier = (step.op_ids[device] for step in reversed(self.open_steps.values()) if device in step.op_ids)
-        state.op_ids[device] = next((ids for ids in islice(earlier, 4) if same_ids(ids, op_ids)), op_ids)
-        was_incomplete = state.incomplete
-        state.events += events
-        self.counts.incomplete += state.incomplete - was_incomplete
-        self._mark_profiled(state)
-        return totals
+    def join_steps(
+        self, stream: int, group: EventGroup, sizes: abc.Sequence[int]
+    ) -> tuple[list[bool], dict[int, NDArray[np.bool_]]]:
+        """Adds each member's events to its step.
 
-    def finish_step(self, state: OpenStep, step: Step, arrival_ns: int) -> None:
-        counts, was_incomplete = self.counts, state.incomplete
-        start_ns, finish_ns = state.span or (step.start_ns, step.start_ns)
-        counts.finished += state.span is None
-        state.span = min(start_ns, step.start_ns), max(finish_ns, step.finish_ns)
-        growth_ns = state.span[1] - state.span[0] - (finish_ns - start_ns)
-        counts.duration_ns += growth_ns
-        counts.profiled_ns += growth_ns * state.profiled
-        state.expected_events += step.expected_events
-        counts.incomplete += state.incomplete - was_incomplete
-        counts.last_step, counts.last_step_ns = step.id.number, arrival_ns
-        counts.waiting_since_ns, counts.closed, counts.error = 0, False, ""
-        if step.profiled:
+        Returns whether they were the step's first; and by member the ops that its step already had on that device.
+        """
+        device = group.joined.device
+        op_ids = self._shared(device, group.joined.op_ids)
+        opens_step = []
+        seen_before = {}
+        for member, state in enumerate(self._open(stream, group.indexes)):
+            if device in state.op_ids:
+                seen_before[member] = contains(state.op_ids[device], op_ids)
+                state.op_ids[device] = self._shared(device, union(state.op_ids[device], op_ids))
+            else:
+                state.op_ids[device] = op_ids
+            opens_step.append(not state.events)
+            if state.events < state.expected_events <= state.events + sizes[member]:
+                self.counts.incomplete -= 1
+            state.events += sizes[member]
             self._mark_profiled(state)
-        if step.status_code:
-            counts.failed += not state.failed
-            state.failed = True
-            counts.last_failure = arrival_ns, f"step {step.id.number}, code {step.status_code}: {step.status_message}"
+        return opens_step, seen_before
+
+    def finish_steps(self, stream: int, steps: StepList, arrival_ns: int) -> Finished:
+        states = self._open(stream, steps.indexes)
+        incomplete = self._apply_optional_columns(states, steps, arrival_ns) if steps.optional else 0
+        durations_ns = []
+        profiled_durations_ns = []
+        for state, start_ns, finish_ns in zip(states, steps.starts_ns, steps.finishes_ns, strict=True):
+            if state.span:
+                self._widen(state, start_ns, finish_ns)
+                continue
+            state.span = start_ns, finish_ns
+            durations_ns.append(finish_ns - start_ns)
+            if state.profiled:
+                profiled_durations_ns.append(finish_ns - start_ns)
+
+        self.counts.finished += len(durations_ns)
+        self.counts.duration_ns += sum(durations_ns)
+        self.counts.profiled_ns += sum(profiled_durations_ns)
+        return Finished(durations_ns, profiled_durations_ns, incomplete)
+
+    def note_last_step(self, step_lists: abc.Sequence[StepList], arrival_ns: int) -> None:
+        counts = self.counts
+        _, counts.last_step = max(max(zip(steps.indexes, steps.numbers, strict=True)) for steps in step_lists)
+        counts.last_step_ns = arrival_ns
+        counts.waiting_since_ns = 0
+        counts.closed = False
+        counts.error = ""
+
+    def forget_old_steps(self, stream: int, touched: abc.Set[int], remembered: int) -> None:
+        """After a batch. Of the steps that it has touched, those with the highest indexes count as the most recent."""
+        for key in _keys(stream, sorted(touched)[-remembered:]):
+            self.open_steps[key] = self.open_steps.pop(key)
+        if len(self.open_steps) > 2 * remembered:
+            self.open_steps = dict(list(self.open_steps.items())[-remembered:])
+        while len(self.open_steps) > remembered:
+            del self.open_steps[next(iter(self.open_steps))]
+
+    def _open(self, stream: int, indexes: abc.Sequence[int]) -> list[OpenStep]:
+        known = self.open_steps
+        return [known.get(key) or known.setdefault(key, OpenStep()) for key in _keys(stream, indexes)]
+
+    def _shared(self, device: str, op_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """Most steps run the same ops, and then share one array."""
+        recent_steps = islice(reversed(self.open_steps.values()), 64)
+        earlier = (step.op_ids[device] for step in recent_steps if device in step.op_ids)
+        return next((ids for ids in islice(earlier, 4) if same_ids(ids, op_ids)), op_ids)
+
+    def _apply_optional_columns(self, states: abc.Sequence[OpenStep], steps: StepList, arrival_ns: int) -> int:
+        """Returns how many steps have turned incomplete."""
+        counts = self.counts
+        for state, profiled in zip(states, steps.optional.get("profiled", ()), strict=False):
+            if profiled:
+                self._mark_profiled(state)
+
+        incomplete = 0
+        for state, expected_events in zip(states, steps.optional.get("expected_events", ()), strict=False):
+            if state.expected_events <= state.events < state.expected_events + expected_events:
+                incomplete += 1
+            state.expected_events += expected_events
+        counts.incomplete += incomplete
+
+        failed_rows = [row for row, code in enumerate(steps.optional.get("status_code", ())) if code]
+        for row in failed_rows:
+            counts.failed += not states[row].failed
+            states[row].failed = True
+        if failed_rows:
+            row = failed_rows[-1]
+            code, message = steps.column("status_code")[row], steps.column("status_message")[row]
+            counts.last_failure = arrival_ns, f"step {steps.numbers[row]}, code {code}: {message}"
+        return incomplete
+
+    def _widen(self, state: OpenStep, start_ns: int, finish_ns: int) -> None:
+        """For a further record of a step."""
+        assert state.span
+        old_start_ns, old_finish_ns = state.span
+        state.span = min(old_start_ns, start_ns), max(old_finish_ns, finish_ns)
+        growth_ns = max(old_start_ns - start_ns, 0) + max(finish_ns - old_finish_ns, 0)
+        self.counts.duration_ns += growth_ns
+        if state.profiled:
+            self.counts.profiled_ns += growth_ns
 
     def _mark_profiled(self, state: OpenStep) -> None:
         if not state.profiled:
@@ -180,3 +243,9 @@ class WorkerState:
 
     def _stream(self, stream_id: int) -> Stream:
         return self.streams.get(stream_id) or self.streams.setdefault(stream_id, Stream())
+
+
+def _keys(stream: int, indexes: abc.Iterable[int]) -> list[str]:
+    """Of open steps."""
+    prefix = f"{stream:x}."
+    return [f"{prefix}{index}" for index in indexes]

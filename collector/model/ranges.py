@@ -1,7 +1,7 @@
 """A set of integers kept as ranges, for sequence numbers and step numbers."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 
 
@@ -30,13 +30,21 @@ class Ranges:
         closing = [] if right % 2 else [last + 1]
         self.edges[left:right] = opening + closing
 
+    def add_all(self, numbers: Set[int]) -> None:
+        first, last = min(numbers), max(numbers)
+        if last - first + 1 == len(numbers):
+            self.add(first, last)
+            return
+        for number in sorted(numbers):
+            self.add(number, number)
+
     def shrink(self, most: int) -> None:
-        """Past so many ranges, joins the lower half of them. The size stays what it is."""
+        """Past so many ranges, joins the lower ones, until half as many are left. The size stays what it is."""
         if len(self.edges) <= 2 * most:
             return
         size_before = self.size
         ranges_blurred = bisect_right(self.edges, self.blurred[1]) // 2
-        ranges_to_join = max(len(self.edges) // 4, ranges_blurred + 1)
+        ranges_to_join = max(len(self.edges) // 2 - most // 2, ranges_blurred + 1)
         del self.edges[1 : 2 * ranges_to_join - 1]
         self.blurred = (self.edges[0], self.edges[1] - 1)
         self.gaps += self.size - size_before

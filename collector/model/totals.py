@@ -1,6 +1,6 @@
 """Sums per op, and the one merge that combines batches, cores, windows and shards."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, reduce
 from typing import Any
@@ -34,28 +34,10 @@ class Totals:
 
     @classmethod
     def of_events(cls, events: EventBatch) -> "Totals":
-        op = events.packed["op"].astype(np.intp)
-        size = len(events.op_ids)
-        each_ran_once = len(op) == size
-        durations = events.column("duration_ns")
-        total_ns = sum_by(op, durations, size)
-        columns = {
-            "count": _constant(1, size) if each_ran_once else np.bincount(op, minlength=size),
-            "total_ns": total_ns,
-            "self_ns": total_ns,
-            "steps": _constant(int(events.step is not None), size),
-        }
-        for name, values in events.packed.items():
-            if name in _TOTAL_OF:
-                columns[_TOTAL_OF[name]] = sum_by(op, values.astype(np.int64), size)
-
-        if "duration_ps" in events.packed:
-            columns["min_ps"] = _minimum_by(op, durations * 1000 + events.column("duration_ps"), size)
-        elif each_ran_once:
-            columns["min_ps"] = total_ns * 1000
-        else:
-            columns["min_ps"] = _minimum_by(op, durations, size) * 1000
-        return cls(events.op_ids, _carry(columns))
+        columns = _sums_of_events(events, events.packed["op"].astype(np.intp), len(events.op_ids))
+        if "min_ps" not in columns:
+            columns["min_ps"] = columns["total_ns"] * 1000
+        return cls(events.op_ids, columns)
 
     @classmethod
     def of_rows(
@@ -126,6 +108,53 @@ class Totals:
         return spread
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class TotalsRows:
+    """The totals of several steps that ran the same ops. Each of `columns` has a row for each step."""
+
+    op_ids: NDArray[np.uint64]
+    columns: Mapping[str, Column]
+
+    @classmethod
+    def of_events(cls, events: EventBatch, cells: NDArray[np.intp], rows: int) -> "TotalsRows":
+        """`cells` has each event's place in the table, counted row by row."""
+        flat = _sums_of_events(events, cells, rows * len(events.op_ids))
+        return cls(events.op_ids, _each_array_once(flat, lambda _, values: values.reshape(rows, -1)))
+
+    def without_steps(self, ops_by_row: Mapping[int, NDArray[np.bool_]]) -> "TotalsRows":
+        """Those ops count no step in those rows."""
+        if not ops_by_row:
+            return self
+        steps = self.columns["steps"].copy()
+        for row, ops in ops_by_row.items():
+            steps[row, ops] = 0
+        return TotalsRows(self.op_ids, {**self.columns, "steps": steps})
+
+    def summed(self, rows: Sequence[int] | None = None) -> Totals:
+        """Over all rows, or over some that ascend."""
+        rows = range(len(self.columns["count"])) if rows is None else rows
+        are_neighbours = rows[-1] - rows[0] + 1 == len(rows)
+        chosen = slice(rows[0], rows[-1] + 1) if are_neighbours else np.array(rows)
+
+        def sum_rows(name: str, values: Column) -> Any:
+            if len(rows) == 1:
+                return values[rows[0]]
+            if name == "min_ps":
+                return values[chosen].min(axis=0)
+            return _sum_of_rows(values[chosen])
+
+        columns = _each_array_once(self.columns, sum_rows)
+        if "min_ps" not in columns:
+            columns["min_ps"] = sum_rows("min_ps", self.columns["total_ns"]) * 1000
+        return Totals(self.op_ids, _carry(columns))
+
+    def sum_of_each_row(self, name: str, ops: NDArray[np.bool_]) -> NDArray[np.float64]:
+        """Over the ops at a mask."""
+        values = self.columns[name] if ops.all() else self.columns[name][:, ops]
+        sums: NDArray[np.float64] = values.sum(axis=1, dtype=np.float64)
+        return sums
+
+
 def merge_totals(parts: Iterable[Totals]) -> Totals:
     # In pairs, so that many parts with different ops cost n log n and not n squared.
     merged: list[Totals] = []
@@ -175,6 +204,50 @@ def union(left: NDArray[np.uint64], right: NDArray[np.uint64]) -> NDArray[np.uin
     return np.insert(left, np.searchsorted(left, new), new) if len(new) else left
 
 
+def _sums_of_events(events: EventBatch, cells: NDArray[np.intp], size: int) -> dict[str, Column]:
+    """Sums each event into one of `size` cells. Every cell gets at least one.
+
+    `min_ps` is left out where it is the same as `total_ns`.
+    """
+    each_ran_once = len(cells) == size
+    durations = events.column("duration_ns")
+    total_ns = sum_by(cells, durations, size)
+    columns = {
+        "count": _constant(1, size) if each_ran_once else np.bincount(cells, minlength=size),
+        "total_ns": total_ns,
+        "self_ns": total_ns,
+        "steps": _constant(int(events.step is not None), size),
+    }
+    for name, values in events.packed.items():
+        if name in _TOTAL_OF:
+            columns[_TOTAL_OF[name]] = sum_by(cells, values.astype(np.int64), size)
+
+    if "duration_ps" in events.packed:
+        columns["min_ps"] = _minimum_by(cells, durations * 1000 + events.column("duration_ps"), size)
+    elif not each_ran_once:
+        columns["min_ps"] = _minimum_by(cells, durations, size) * 1000
+    return _carry(columns)
+
+
+def _each_array_once(columns: Mapping[str, Column], convert: Callable[[str, Column], Column]) -> dict[str, Column]:
+    """Columns are often one array, as self time and total time, and then stay one."""
+    converted: dict[int, Column] = {}
+    for name, values in columns.items():
+        if id(values) not in converted:
+            converted[id(values)] = convert(name, values)
+    return {name: converted[id(values)] for name, values in columns.items()}
+
+
+def _sum_of_rows(values: Column) -> Column:
+    is_constant = values.strides == (0, 0)
+    if is_constant:
+        return _constant(int(values[0, 0]) * len(values), values.shape[1])
+    if values.dtype == np.int64 and int(values.max()) * len(values) >= 2**63:
+        values = values.astype(object)
+    sums: Column = values.sum(axis=0)
+    return sums
+
+
 def _fits(values: Column) -> bool:
     """Whether no sum of these values can wrap."""
     return values.dtype != np.int64 or largest(values) * len(values) < 2**63
@@ -194,9 +267,10 @@ def _minimum_by(group: NDArray[Any], values: Column, size: int) -> Column:
     return minimums
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def _constant(value: int, size: int) -> Column:
-    return np.full(size, value, np.int64)
+    """It takes no memory."""
+    return np.broadcast_to(np.int64(value), size)
 
 
 def _neutral(name: str, size: int, dtype: Any) -> Column:

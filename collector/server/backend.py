@@ -23,6 +23,7 @@ from collector.server import clock
 from collector.server.background.tasks import Tasks
 from collector.server.errors import UnavailableError
 from collector.server.ingest.follower import Follower
+from collector.server.ingest.records import serialized
 from collector.server.settings import Settings
 from collector.store.archive import Archive
 from collector.store.checkpoints import CheckpointFiles
@@ -31,6 +32,7 @@ from collector.store.errors import DamagedError, StorageError
 from collector.store.journal import open_journal
 from collector.store.packing import Packed
 from collector.store.snapshots import SnapshotFiles
+from collector.wire.contents import Contents
 
 log = structlog.get_logger()
 
@@ -69,10 +71,11 @@ class Backend(Protocol):
     async def has_seen(self, run: str, worker: str, sequence: Numbered) -> bool:
         """True only if the message is counted as of now. The fold drops a repeat that passes for new here."""
 
-    async def append(self, records: Sequence[Record]) -> None:
+    async def append(self, records: Sequence[Record], contents: Contents | None = None) -> None:
         """Returns once the records are durable, and every later `load` sees them. Raises UnavailableError.
 
-        The records of one call are all of one worker, or all concern a whole run.
+        The records of one call are all of one worker, or all concern a whole run. `contents` are those of a single
+        record's batch, which the fold then need not decode.
         """
 
     async def load(self, run: str, selector: Selector, tiers: Tier) -> Profile:
@@ -112,9 +115,9 @@ class LocalBackend:
     async def has_seen(self, run: str, worker: str, sequence: Numbered) -> bool:
         return self._follower.fold.has_seen(run, worker, sequence)
 
-    async def append(self, records: Sequence[Record]) -> None:
+    async def append(self, records: Sequence[Record], contents: Contents | None = None) -> None:
         try:
-            position = await self._follower.journal.append([record.SerializeToString() for record in records])
+            position = await self._follower.journal.append([serialized(record, contents) for record in records])
         except StorageError as error:
             self._report(str(error))
             raise UnavailableError(f"the daemon cannot store data now: {error}") from None

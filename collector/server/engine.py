@@ -23,6 +23,7 @@ from collector.server.backend import Backend
 from collector.server.errors import BusyError
 from collector.server.settings import Settings
 from collector.server.source import BackendSource
+from collector.wire.contents import Contents
 from collector.wire.validation import check_run_name
 
 T = TypeVar("T")
@@ -63,13 +64,13 @@ class Engine:
         await self.backend.refresh()
         return self.run(name)
 
-    async def append(self, *records: Record) -> None:
+    async def append(self, *records: Record, contents: Contents | None = None) -> None:
         """Stamps valid records with the time, and returns once they are durable and queries see them."""
         arrival_ns = clock.now_ns()
         for record in records:
             record.arrival_ns = arrival_ns
             record.DiscardUnknownFields()  # nothing has validated them, and they can nest too deep to parse again
-        await self.backend.append(records)
+        await self.backend.append(records, contents)
 
     async def ask(self, query: Query[Request, Response], request: Request) -> Response:
         """Has the runner answer on a thread, once a query slot is free."""

@@ -2,13 +2,17 @@
 
 import asyncio
 import ctypes
+import gc
 import platform
 import resource
 import sys
 from contextlib import suppress
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_ARENA_MAX = -8  # mallopt's number for the most heaps, from malloc.h
+# mallopt's parameters, from malloc.h
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 _TRIM_SECONDS = 5
 
 
@@ -20,8 +24,15 @@ def tune_process() -> None:
     # Queries share the interpreter with ingest, which gives it up at each system call and must get it back soon.
     sys.setswitchinterval(0.0005)
     # With a heap for each thread, memory creeps up as each thread in turn meets a large query.
+    # And glibc would move its thresholds with the sizes that it has seen, so that memory depends on the order of
+    # events. With these, a batch's arrays reuse the heap without page faults, and a large table goes back at once.
     if _GLIBC:
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
+    # A batch makes tens of thousands of objects that die with it. By default the collector would visit them many times.
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
 
 
 async def return_freed_memory() -> None:

@@ -10,15 +10,16 @@ from pathlib import Path
 
 from collector.fold.clock_changes import TimeShift
 from collector.fold.fold import Changes
-from collector.model.events import EventBatch
 from collector.model.history.op_windows import OpWindow
 from collector.model.history.sample_rows import SampleRows, coarsen_samples, join_samples
 from collector.model.history.steps import StepRows, coarsen_steps, merge_steps
-from collector.model.profile import WorkerEvents, in_order
+from collector.model.profile import WorkerEvents
+from collector.model.tiers import Tier
 from collector.store import format_1
 from collector.store.budgets import Budgets, EventBlock, StepSpan, plan_events, plan_windows
 from collector.store.directory import FORMAT_VERSION
 from collector.store.errors import DamagedError, StorageError
+from collector.store.fetched import Fetched, damaged_history
 from collector.store.packing import pack, unpack
 
 _MAX_CHUNKS = 200  # of one run's steps, or of its stack samples
@@ -83,10 +84,10 @@ class Archive:
                 for table in ("steps", "samples", "windows", "events"):
                     self._db.execute(f"DELETE FROM {table} WHERE run = ?", (run,))
             for run, recent in changes.recent.items():
-                self._add_steps(run, recent.steps())
-                self._add_samples(run, recent.samples())
-                self._add_windows(run, recent.windows.values())
-                self._add_events(run, recent.events, shares[run])
+                self._add_steps(run, recent.steps.merged())
+                self._add_samples(run, join_samples(recent.samples()))
+                self._add_windows(run, recent.windows(self._budgets.op_history_steps))
+                self._add_events(run, recent.events(self._budgets.retained_steps), shares[run])
             for shift in changes.time_shifts:
                 self._move_times(shift)
             self._db.execute("INSERT OR REPLACE INTO progress VALUES (0, ?)", (position,))
@@ -99,27 +100,24 @@ class Archive:
             with suppress(sqlite3.OperationalError):  # the space is reused in any case
                 self._db.executescript("PRAGMA incremental_vacuum")
 
-    def steps(self, run: str) -> StepRows:
+    def fetch(self, run: str, tiers: Tier, workers: Collection[str], span: StepSpan) -> Fetched:
+        """Windows are those that touch the span. Events are the workers' within it, and outside every step."""
+        fetched = Fetched(self._path)
         with self._errors():
-            chunks = self._db.execute("SELECT data FROM steps WHERE run = ?", (run,))
-            return merge_steps(unpack(data, StepRows) for (data,) in chunks)
+            if Tier.STEPS in tiers:
+                fetched.steps = self._values("steps WHERE run = ?", run)
+            if Tier.STACKS in tiers:
+                fetched.samples = self._values("samples WHERE run = ?", run)
+            if Tier.OP_HISTORY in tiers:
+                touching = "windows WHERE run = ? AND last >= ? AND first <= ? ORDER BY first, last"
+                fetched.windows = self._values(touching, run, *span)
+            if Tier.EVENTS in tiers:
+                within = "events WHERE run = ? AND worker = ? AND (number IS NULL OR number BETWEEN ? AND ?)"
+                fetched.events = [data for worker in workers for data in self._values(within, run, worker, *span)]
+        return fetched
 
-    def samples(self, run: str) -> SampleRows:
-        with self._errors():
-            chunks = self._db.execute("SELECT data FROM samples WHERE run = ?", (run,))
-            return join_samples(unpack(data, SampleRows) for (data,) in chunks)
-
-    def windows(self, run: str, first: int, last: int) -> tuple[OpWindow, ...]:
-        with self._errors():
-            query = "SELECT data FROM windows WHERE run = ? AND last >= ? AND first <= ? ORDER BY first, last"
-            return tuple(unpack(data, OpWindow) for (data,) in self._db.execute(query, (run, first, last)))
-
-    def events(self, run: str, workers: Collection[str], first: int, last: int) -> tuple[WorkerEvents, ...]:
-        """Those of a range of steps, and those outside every step."""
-        query = "SELECT data FROM events WHERE run = ? AND worker = ? AND (number IS NULL OR number BETWEEN ? AND ?)"
-        with self._errors():
-            rows = (row for worker in workers for row in self._db.execute(query, (run, worker, first, last)))
-            return in_order(_sharing_op_ids(unpack(data, WorkerEvents) for (data,) in rows))
+    def _values(self, rows: str, *parameters: object) -> list[bytes]:
+        return [data for (data,) in self._db.execute(f"SELECT data FROM {rows}", parameters)]
 
     def _migrate(self) -> None:
         """In one transaction, so that a kill leaves the file in one format or the other. Format 1 set no version."""
@@ -159,14 +157,16 @@ class Archive:
 
     def _add_steps(self, run: str, rows: StepRows) -> None:
         if self._would_overflow("steps", run, len(rows)):
-            rows = coarsen_steps(merge_steps([self.steps(run), rows]), self._rows_after_coarsening)
+            stored = [unpack(data, StepRows) for data in self._values("steps WHERE run = ?", run)]
+            rows = coarsen_steps(merge_steps([*stored, rows]), self._rows_after_coarsening)
             self._db.execute("DELETE FROM steps WHERE run = ?", (run,))
         if len(rows):
             self._db.execute("INSERT INTO steps VALUES (?, ?, ?)", (run, len(rows), pack(rows)))
 
     def _add_samples(self, run: str, rows: SampleRows) -> None:
         if self._would_overflow("samples", run, len(rows)):
-            rows = coarsen_samples(join_samples([self.samples(run), rows]), self._rows_after_coarsening)
+            stored = [unpack(data, SampleRows) for data in self._values("samples WHERE run = ?", run)]
+            rows = coarsen_samples(join_samples([*stored, rows]), self._rows_after_coarsening)
             self._db.execute("DELETE FROM samples WHERE run = ?", (run,))
         if len(rows):
             self._db.execute("INSERT INTO samples VALUES (?, ?, ?)", (run, len(rows), pack(rows)))
@@ -240,22 +240,11 @@ class Archive:
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.OperationalError as error:
+        except (sqlite3.OperationalError, sqlite3.ProgrammingError) as error:  # the latter once it is closed
             raise StorageError(f"cannot use {self._path}: {error}") from None
         except (sqlite3.DatabaseError, DamagedError) as error:
-            raise DamagedError(
-                f"{self._path} is damaged; restore a backup, or stop the daemon and move {self._path.name}* elsewhere, "
-                "which keeps the totals and gives up history and retained events"
-            ) from error
+            raise damaged_history(self._path) from error
 
 
 def _step_key(events: WorkerEvents) -> str | None:
     return events.batch.step and f"{events.stream:x}.{events.batch.step.ordinal}"
-
-
-def _sharing_op_ids(loaded: Iterator[WorkerEvents]) -> Iterator[WorkerEvents]:
-    """Most steps run the same ops, whose ids are nearly half of a step's bytes."""
-    shared: dict[bytes, EventBatch] = {}
-    for events in loaded:
-        first = shared.setdefault(events.batch.op_ids.tobytes(), events.batch)
-        yield replace(events, batch=replace(events.batch, op_ids=first.op_ids))

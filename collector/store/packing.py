@@ -98,8 +98,11 @@ def _store(array: NDArray[Any]) -> tuple[str, str, bytes]:
     if array.dtype == object:
         return "O", "json", msgspec.json.encode(array.tolist())
     narrow = array.dtype
-    if array.dtype.kind == "i" and array.min(initial=0) >= 0:
-        narrow = np.min_scalar_type(int(array.max(initial=0)))
+    if array.dtype.kind == "i" and array.size:
+        unsigned = array.view(f"u{array.itemsize}")  # in which a negative value is the largest
+        highest = int(unsigned.flat[unsigned.argmax()])
+        if highest < 2 ** (8 * array.itemsize - 1):
+            narrow = np.min_scalar_type(highest)
     narrow = narrow.newbyteorder("<")
     return array.dtype.str, narrow.str, array.astype(narrow, copy=False).tobytes()
 

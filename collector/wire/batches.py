@@ -1,7 +1,7 @@
 """Recordings to wire batches and back."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import lru_cache
 from typing import Any
 
@@ -12,15 +12,14 @@ from collector.model.errors import InputError, LimitError
 from collector.model.events import EventBatch, MemoryPeak, StepId
 from collector.model.ops import Kind, Op, Shape
 from collector.model.recording import CoreSpec, Recording, Step
-from collector.model.vitals import Summary
 from collector.model.xprof import op_metrics
 from collector.proto.v1 import batch_pb2 as pb
 from collector.wire import workers
 from collector.wire.limits import MAX_BATCH_BYTES
-from collector.wire.steps import decode_columns, decode_record, encode_columns, encode_record
+from collector.wire.steps import decode_step_lists, encode_columns, encode_record
 
 _ROOM = MAX_BATCH_BYTES - 2048  # the rest is for names and the sequence
-_COLUMNS = {
+COLUMN_NAMES = {
     field: field.name for field in pb.EventColumns.DESCRIPTOR.fields if field.message_type is pb.Column.DESCRIPTOR
 }
 _WIDTHS = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
@@ -62,23 +61,22 @@ def decode(batch: pb.Batch) -> Recording:
     """Raises InputError where the batch has no meaning; `validation` checks the values."""
     events: list[EventBatch] = []
     for columns in batch.events:
-        events.append(_decode_events(columns, events[-1] if events else None))
+        repeats_ops = events and not columns.op_ids
+        events.append(decode_events(columns, events[-1].op_ids if repeats_ops else decode_op_ids(columns.op_ids)))
 
-    steps = [decode_record(record) for record in batch.steps]
-    summaries: dict[str, Summary] = {}
-    for message in batch.step_columns:
-        more_steps, more_summaries = decode_columns(message)
-        steps += more_steps
-        summaries |= more_summaries
+    step_lists = decode_step_lists(batch)
+    steps = [step for listed in step_lists for step in listed.steps()]
+    summaries = {name: summary for listed in step_lists for name, summary in listed.summaries.items()}
+    return replace(decode_rest(batch), events=events, steps=steps, summaries=summaries)
 
+
+def decode_rest(batch: pb.Batch) -> Recording:
+    """All but the events and the steps."""
     return Recording(
         worker=batch.worker,
         ops=[decode_op(op) for op in batch.ops],
         cores=[CoreSpec(**{name: getattr(core, name) for name in _CORE_FIELDS}) for core in batch.cores],
-        events=events,
-        steps=steps,
         op_metrics=[(core.device, core.db) for core in batch.op_metrics],
-        summaries=summaries,
         stack_nodes=[workers.decode_node(node) for node in batch.stack_nodes],
         stack_samples=[workers.decode_samples(samples) for samples in batch.stack_samples],
         pulse=workers.decode_pulse(batch.pulse) if batch.HasField("pulse") else None,
@@ -99,7 +97,7 @@ def _pieces(recording: Recording) -> Iterator[tuple[str, Any, int]]:
 
     # Steps without vitals travel as records, which every daemon reads.
     as_columns = any(step.vitals for step in recording.steps)
-    ordered = in_step_order(recording)
+    ordered = _in_step_order(recording)
     for item in ordered:
         if isinstance(item, EventBatch):
             for events in _halved(item):
@@ -124,7 +122,7 @@ def _pieces(recording: Recording) -> Iterator[tuple[str, Any, int]]:
         yield sized("info", workers.encode_info(recording.info))
 
 
-def in_step_order(recording: Recording) -> list[EventBatch | Step]:
+def _in_step_order(recording: Recording) -> list[EventBatch | Step]:
     """Events outside every step, then each step's events followed by its record."""
 
     def index(item: EventBatch | Step) -> int:
@@ -160,10 +158,10 @@ def _encode_events(events: EventBatch) -> pb.EventColumns:
     return message
 
 
-def _decode_events(message: pb.EventColumns, previous: EventBatch | None) -> EventBatch:
+def decode_events(message: pb.EventColumns, op_ids: NDArray[np.uint64]) -> EventBatch:
     packed = {}
     for field, column in message.ListFields():
-        if name := _COLUMNS.get(field):
+        if name := COLUMN_NAMES.get(field):
             data, width = column.data, column.width
             if width not in _WIDTHS or len(data) % width:
                 raise InputError(f"column {name} has {len(data)} bytes, at a width of {width}")
@@ -172,8 +170,6 @@ def _decode_events(message: pb.EventColumns, previous: EventBatch | None) -> Eve
     if len(set(lengths.values())) > 1 or not lengths["op"]:
         raise InputError(f"columns must be of equal length and not empty; their lengths are {lengths}")
     step = StepId(message.step.index, message.step.number) if message.HasField("step") else None
-    listed = message.op_ids
-    op_ids = previous.op_ids if previous and not listed else _decode_op_ids(listed)
     lanes, texts = tuple(message.lanes), tuple(message.texts)
     peaks = tuple(map(_decode_peak, message.memory_peaks))
     return EventBatch(message.device, step, op_ids, message.base_ns, packed, lanes, texts, peaks)
@@ -184,7 +180,7 @@ def _decode_peak(peak: pb.MemoryPeak) -> MemoryPeak:
 
 
 @lru_cache(maxsize=64)  # steps and workers mostly run the same ops, and then share one array
-def _decode_op_ids(data: bytes) -> NDArray[np.uint64]:
+def decode_op_ids(data: bytes) -> NDArray[np.uint64]:
     if len(data) % 8:
         raise InputError(f"op_ids has {len(data)} bytes, which is not 8 for each op")
     op_ids = np.frombuffer(data, "<u8")

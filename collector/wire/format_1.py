@@ -11,8 +11,7 @@ def in_format_1(data: bytes) -> bytes:
     """Steps in columns become records. Vitals, stack samples, pulses and who the worker is are left out."""
     batch = Batch.FromString(data)
     for columns in batch.step_columns:
-        steps, _ = decode_columns(columns)
-        batch.steps.extend(map(encode_record, steps))
+        batch.steps.extend(map(encode_record, decode_columns(columns).steps()))
     for name in ("step_columns", "stack_nodes", "stack_samples", "pulse", "info"):
         batch.ClearField(name)
     return batch.SerializeToString()

@@ -2,24 +2,26 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import lru_cache
+from operator import sub
 
 import numpy as np
 from google.protobuf.message import Message
 
 from collector.model.errors import InputError, LimitError
-from collector.model.events import EventBatch, StepId
+from collector.model.events import StepId
 from collector.model.history import op_vitals
 from collector.model.ops import Op
 from collector.model.pulses import Pulse
-from collector.model.recording import Recording, Step
+from collector.model.recording import Recording
 from collector.model.totals import largest
 from collector.model.xprof import op_metrics
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
 from collector.wire import calls
-from collector.wire.batches import decode
+from collector.wire.contents import Contents
+from collector.wire.event_groups import EventGroup
 from collector.wire.limits import (
     MAX_BATCH_BYTES,
     MAX_DURATION_NS,
@@ -33,6 +35,7 @@ from collector.wire.limits import (
     MAX_VITALS,
     Limits,
 )
+from collector.wire.steps import StepList
 from collector.wire.workers import encode_info, encode_pulse
 
 _RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
@@ -54,14 +57,28 @@ def check_label(what: str, name: str) -> None:
         raise InputError(f"a {what} needs a name of 1 to {MAX_LABEL_LENGTH} characters, not {len(name)}")
 
 
-def check_batch(batch: Batch, limits: Limits) -> None:
-    _check_message(batch)
+def check_batch(batch: Batch, limits: Limits, size_bytes: int | None = None) -> Contents:
+    """Returns what it has decoded, for the fold. Finding out the size costs as much as serializing the batch."""
+    _check_message(batch, size_bytes)
     _check_range("dropped_steps", batch.dropped_steps, 2**40)
     _check_length("the error with which the worker ended", batch.idle.error, MAX_ERROR_LENGTH)
-    check_recording(decode(batch), limits)
+    return _checked(Contents.of_batch(batch), limits)
 
 
-def check_recording(recording: Recording, limits: Limits) -> None:
+def check_recording(recording: Recording, limits: Limits) -> Contents:
+    return _checked(Contents.of_recording(recording), limits)
+
+
+def _checked(contents: Contents, limits: Limits) -> Contents:
+    for group in contents.events:
+        _check_events(group)
+    for steps in contents.steps:
+        _check_steps(steps, limits)
+    _check_rest(contents.rest, limits)
+    return contents
+
+
+def _check_rest(recording: Recording, limits: Limits) -> None:
     for op in recording.ops:
         _check_op(op, limits)
     for core in recording.cores:
@@ -70,10 +87,6 @@ def check_recording(recording: Recording, limits: Limits) -> None:
         rates = (core.clock_ghz, core.peak_flops_per_second, core.peak_bytes_per_second)
         if not all(math.isfinite(rate) and rate >= 0 for rate in rates):
             raise InputError(f"the rates of {core.device} must be finite and not negative")
-    for events in recording.events:
-        _check_events(events)
-    for step in recording.steps:
-        _check_step(step, limits)
     _check_stacks(recording)
     if recording.pulse:
         _check_pulse(recording.pulse)
@@ -89,7 +102,7 @@ def check_recording(recording: Recording, limits: Limits) -> None:
 def check_one_op(call: RecordOneOpRequest, limits: Limits) -> None:
     _check_message(call)
     check_label("device", call.device)
-    _check_step_id(StepId(call.step.index, call.step.number))
+    _check_step_ids([call.step.index], [call.step.number])
     # Before the op is made, since that is cached.
     _check_text("an op's name or type", max(call.stats.node_name, call.op_type, key=len), limits)
     op, event = calls.one_op(call)
@@ -102,11 +115,12 @@ def check_one_op(call: RecordOneOpRequest, limits: Limits) -> None:
 
 def check_step_done(call: StepDoneRequest, limits: Limits) -> None:
     _check_message(call)
-    _check_step(calls.step_done(call, StepId(call.step.index, call.step.number)), limits)
+    step = calls.step_done(call, StepId(call.step.index, call.step.number))
+    check_recording(Recording(steps=[step]), limits)
 
 
-def _check_message(message: Batch | RecordOneOpRequest | StepDoneRequest) -> None:
-    if (size := message.ByteSize()) > MAX_BATCH_BYTES:
+def _check_message(message: Batch | RecordOneOpRequest | StepDoneRequest, size_bytes: int | None = None) -> None:
+    if (size := size_bytes or message.ByteSize()) > MAX_BATCH_BYTES:
         raise LimitError(f"the message has {size} bytes; the limit for a batch or a single op is {MAX_BATCH_BYTES}")
     check_run_name(message.run)
     check_label("worker", message.worker)
@@ -129,14 +143,14 @@ def _check_text(what: str, text: str, limits: Limits) -> None:
         raise LimitError(f"{what} has {len(text)} characters; max_name_length is {limits.max_name_length}")
 
 
-def _check_events(events: EventBatch) -> None:
+def _check_events(group: EventGroup) -> None:
+    events = group.joined
     check_label("device", events.device)
-    if events.step is not None:
-        _check_step_id(events.step)
-    _check_range("base_ns", events.base_ns, _LARGEST - MAX_DURATION_NS)
+    _check_step_ids(group.indexes, group.numbers)
+    _check_all("base_ns", group.bases_ns, _LARGEST - MAX_DURATION_NS)
     bounds = {
         "op": len(events.op_ids) - 1,
-        "start_ns": _LARGEST - MAX_DURATION_NS - events.base_ns,
+        "start_ns": _LARGEST - MAX_DURATION_NS - max(group.bases_ns),
         "duration_ns": MAX_DURATION_NS,
         "lane": len(events.lanes) - 1,
         "label": len(events.texts) - 1,
@@ -151,9 +165,7 @@ def _check_events(events: EventBatch) -> None:
         limit = bounds.get(name, _LARGEST)
         if limit < 256**values.itemsize:
             _check_range(f"a value in column {name}", largest(values), limit)
-    used = np.zeros(len(events.op_ids), bool)
-    used[events.packed["op"].astype(np.intp)] = True
-    if np.count_nonzero(used) < len(used):
+    if not _uses_all_its_ops(group):
         raise InputError("op_ids lists an op that no event uses")
     if "self_ns" in events.packed and (events.packed["self_ns"] > events.packed["duration_ns"]).any():
         raise InputError("an event's self_ns is greater than its duration_ns")
@@ -163,18 +175,30 @@ def _check_events(events: EventBatch) -> None:
             _check_range("a figure of a memory peak", figure, _LARGEST)
 
 
-def _check_step(step: Step, limits: Limits) -> None:
-    _check_step_id(step.id)
-    for name in ("start_ns", "finish_ns", "cleanup_ns"):
-        _check_range(f"the step's {name}", getattr(step, name), _LARGEST)
-    if step.finish_ns < step.start_ns:
+def _uses_all_its_ops(group: EventGroup) -> bool:
+    cells = len(group) * len(group.joined.op_ids)
+    if cells > len(group.joined):  # first, since members that repeat a long list of ops take no room on the wire
+        return False
+    used = np.zeros(cells, bool)
+    used[group.cells] = True
+    return bool(used.all())
+
+
+def _check_steps(steps: StepList, limits: Limits) -> None:
+    _check_step_ids(steps.indexes, steps.numbers)
+    _check_all("the step's start_ns", steps.starts_ns, _LARGEST)
+    _check_all("the step's finish_ns", steps.finishes_ns, _LARGEST)
+    durations_ns = list(map(sub, steps.finishes_ns, steps.starts_ns))
+    if min(durations_ns) < 0:
         raise InputError("the step finishes before it starts")
-    _check_range("the step's duration in ns", step.finish_ns - step.start_ns, MAX_DURATION_NS)
-    _check_range("the step's number of ops", step.expected_events, 2**40)
-    _check_range("the step's overhead_ns", step.overhead_ns, MAX_DURATION_NS)
-    _check_text("the step's status message", step.status_message, limits)
-    if step.vitals:
-        _check_vitals(step.vitals)
+    _check_range("the step's duration in ns", max(durations_ns), MAX_DURATION_NS)
+    if optional := steps.optional:
+        _check_all("the step's cleanup_ns", optional.get("cleanup_ns", ()), _LARGEST)
+        _check_all("the step's number of ops", optional.get("expected_events", ()), 2**40)
+        _check_all("the step's overhead_ns", optional.get("overhead_ns", ()), MAX_DURATION_NS)
+        _check_text("the step's status message", max(optional.get("status_message", [""]), key=len), limits)
+    if steps.summaries:
+        _check_vitals(steps)
 
 
 def check_vital_name(name: str) -> None:
@@ -192,11 +216,11 @@ def _check_vital_names(names: tuple[str, ...]) -> None:
         check_vital_name(name)
 
 
-def _check_vitals(vitals: Mapping[str, int]) -> None:
-    _check_vital_names(tuple(vitals))
-    if min(vitals.values()) < 0 or max(vitals.values()) > MAX_VITAL_VALUE:
-        for name, value in vitals.items():
-            _check_range(f"the vital {name!r}", value, MAX_VITAL_VALUE)
+def _check_vitals(steps: StepList) -> None:
+    _check_vital_names(tuple(steps.summaries))
+    if steps.values.min() < 0 or steps.values.max() > MAX_VITAL_VALUE:
+        for name, values in zip(steps.summaries, steps.values.tolist(), strict=True):
+            _check_all(f"the vital {name!r}", values, MAX_VITAL_VALUE)
 
 
 def _check_stacks(recording: Recording) -> None:
@@ -227,9 +251,15 @@ def _check_length(what: str, text: str, most: int) -> None:
         raise LimitError(f"{what} has {len(text)} characters; the limit is {most}")
 
 
-def _check_step_id(step: StepId) -> None:
-    _check_range("the step's index", step.ordinal, 2**62)
-    _check_range("the step's number", step.number, 2**62)
+def _check_step_ids(indexes: Sequence[int], numbers: Sequence[int]) -> None:
+    _check_all("the step's index", indexes, 2**62)
+    _check_all("the step's number", numbers, 2**62)
+
+
+def _check_all(what: str, values: Sequence[int], most: int) -> None:
+    if values and (min(values) < 0 or max(values) > most):
+        _check_range(what, min(values), most)
+        _check_range(what, max(values), most)
 
 
 def _check_range(what: str, value: int, most: int) -> None:

@@ -158,7 +158,7 @@ def test_unary_calls_join_the_open_step():
         for _ in range(ops):
             fold.apply(Record(one_op=RecordOneOpRequest(run="r", worker="w", device="d", stats={"node_name": "n"})))
         fold.apply(Record(step_done=StepDoneRequest(run="r", worker="w", finish_time=5, total_runops=total)))
-    rows = fold.take_changes().recent["r"].steps()
+    rows = fold.take_changes().recent["r"].steps.merged()
     columns = (rows[name] for name in ("step", "events", "expected_events", "duration_ns"))
     assert list(zip(*columns, strict=True)) == [(0, 2, 2, 5000), (1, 1, 3, 5000)]
     assert fold.runs["r"].workers["w"].counts.incomplete == 1
@@ -182,7 +182,7 @@ def test_a_large_step_is_cut_to_fit_and_still_counts_as_one():
     fold = folded(*batches)
     totals = fold.runs["r"].profile().totals()
     assert (totals.sum("total_ns"), totals["steps"].tolist()) == (sum(range(count)), [1] * 5)
-    labels = [label for one in fold.take_changes().recent["r"].events for label in one.batch.words("label")]
+    labels = [label for one in fold.take_changes().recent["r"].events() for label in one.batch.words("label")]
     assert labels == big.words("label")
 
 

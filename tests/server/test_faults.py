@@ -17,6 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from collector import Client, QueryClient, Selector
 from collector.model.ops import Op
+from collector.model.recording import CoreSpec, Recording
 from collector.proto.v1.ingest_pb2 import StepDoneRequest
 from collector.proto.v1.ingest_pb2_grpc import IngestStub
 from collector.store import backup
@@ -331,6 +332,7 @@ def test_damage_within_the_history_fails_only_the_queries_that_need_it(crashed, 
     with closing(sqlite3.connect(crashed / "history.db")) as db, db:
         db.execute("UPDATE steps SET data = zeroblob(100)")
     daemon = start_daemon(data_dir=crashed)
+    send(daemon, Recording("w", cores=[CoreSpec("cpu:0")]))
     wait_until(lambda: daemon.events("cannot adjust the sampling rate"))
     assert "history.db is damaged" in daemon.cli("top", "r", "--steps", "0:", check=False).stderr
     assert executions(daemon) == 30

@@ -93,7 +93,7 @@ def test_whatever_passes_validation_can_be_folded_stored_and_shown():
             fold.apply(record)
     assert min(outcomes.values()) > 300
     for recent in fold.take_changes().recent.values():
-        assert (recent.steps()["duration_ns"] >= 0).all()
+        assert (recent.steps.merged()["duration_ns"] >= 0).all()
     for name, run in unpack(pack(fold.settled()), State).runs.items():
         assert summarize(name, run.profile()).workers >= 1
         top(run.profile(), TopRequest())

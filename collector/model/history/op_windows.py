@@ -22,14 +22,15 @@ class OpWindow:
     steps: int = 1
 
     def merge(self, other: "OpWindow") -> "OpWindow":
-        apart = self.last_step < other.first_step or other.last_step < self.first_step
+        overlap = min(self.last_step, other.last_step) - max(self.first_step, other.first_step) + 1
+        fewest_steps = max(self.steps, other.steps, self.steps + other.steps - max(overlap, 0))
         return OpWindow(
             min(self.first_step, other.first_step),
             max(self.last_step, other.last_step),
             self.worker_steps + other.worker_steps,
             max(self.arrival_ns, other.arrival_ns),
             self.totals.merge(other.totals),
-            self.steps + other.steps if apart else max(self.steps, other.steps),
+            fewest_steps,
         )
 
 

@@ -20,6 +20,7 @@ MAX_CAPTURED_STEPS = 1000
 log = structlog.get_logger()
 
 _INTERVAL_SECONDS = 1.0
+_ROUND_SECONDS = 0.1  # so that the rest after a round is short too
 _REST_PER_WORK = 20  # reading history takes at most a twentieth of the daemon's time
 
 
@@ -35,21 +36,32 @@ async def capture(engine: Engine, run: str, steps: int) -> StepRange:
 
 
 async def keep_budgets(engine: Engine) -> None:
-    """Looks at a run's history only when there is something new to learn from it."""
-    seen: dict[str, object] = {}
+    """Looks at a run's history only when there is something new to learn from it.
+
+    A stored run needs no rate until it speaks again. Of the others, those that were looked at longest ago go first.
+    """
+    stored = {name: (run.changed_ns, run.settings) for name, run in engine.runs.items()}
+    seen: dict[str, object] = {}  # in the order of the looks
     while True:
         began = time.monotonic()
-        seen = {name: news for name, news in seen.items() if name in engine.runs}
-        news_by_run = {name: _news(run) for name, run in engine.runs.items()}
-        for name, news in news_by_run.items():
-            if news is not None and news != seen.get(name):
-                try:
-                    await _adjust(engine, name)
-                except (BusyError, NotFoundError, UnavailableError):
-                    continue
-                except Exception:  # the old rate will do, whereas a failed task would stop the daemon
-                    log.exception("cannot adjust the sampling rate", run=name)
-                seen[name] = news
+        runs = dict(engine.runs)
+        seen = {name: news for name, news in seen.items() if name in runs}
+        never_seen = sorted(runs.keys() - seen.keys(), key=lambda name: -runs[name].changed_ns)
+        for name in [*never_seen, *seen]:
+            run = runs[name]
+            news = None if stored.get(name) == (run.changed_ns, run.settings) else _news(run)
+            if news is None or news == seen.get(name):
+                continue
+            try:
+                await _adjust(engine, name)
+            except (BusyError, NotFoundError, UnavailableError):
+                continue
+            except Exception:  # the old rate will do, whereas a failed task would stop the daemon
+                log.exception("cannot adjust the sampling rate", run=name)
+            seen.pop(name, None)
+            seen[name] = news
+            if time.monotonic() - began > _ROUND_SECONDS:
+                break
         await asyncio.sleep(max(_INTERVAL_SECONDS, (time.monotonic() - began) * _REST_PER_WORK))
 
 

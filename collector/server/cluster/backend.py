@@ -34,6 +34,7 @@ from collector.store.errors import StorageError
 from collector.store.jetstream.connection import all_of
 from collector.store.jetstream.roster import Holder
 from collector.store.packing import unpack
+from collector.wire.contents import Contents
 
 _SURVEY_SECONDS = 1
 
@@ -99,11 +100,11 @@ class ClusterBackend:
             missing.update(ids[table.look_up(ids)[0] == UNDEFINED].tolist())
         return sorted(missing)
 
-    async def append(self, records: Sequence[Record]) -> None:
+    async def append(self, records: Sequence[Record], contents: Contents | None = None) -> None:
         if records[0].deletion.HasField("unless_seen_after_ns"):
             await self._check_idle(records[0].deletion)
         try:
-            await self._writer.append(records)
+            await self._writer.append(records, contents)
         except StorageError as error:
             raise UnavailableError(f"the daemon cannot store data now: {error}") from None
 

@@ -11,8 +11,10 @@ from collector.proto.v1.journal_pb2 import Record
 from collector.server import clock
 from collector.server.cluster.partition import partition_of
 from collector.server.cluster.shard import Shard
+from collector.server.ingest.records import serialized
 from collector.store.errors import StorageError
 from collector.store.jetstream.connection import all_of
+from collector.wire.contents import Contents
 
 _OF_A_WORKER = ("batch", "one_op", "step_done")
 _MOST_REMEMBERED = 250_000  # definitions of one run; forgetting them only has them announced again
@@ -38,7 +40,7 @@ class Writer:
         self._announced: dict[str, _Announced] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # of runs being announced
 
-    async def append(self, records: Sequence[Record]) -> None:
+    async def append(self, records: Sequence[Record], contents: Contents | None = None) -> None:
         """The records are all of one worker, or all concern a whole run. Raises StorageError."""
         kind = records[0].WhichOneof("body") or ""
         if kind == "presence":  # it must not announce a run that was deleted
@@ -51,7 +53,7 @@ class Writer:
             return
         body = getattr(records[0], kind)
         journal = self._journals[partition_of(body.run, body.worker, len(self._journals))]
-        data = [record.SerializeToString() for record in records]
+        data = [serialized(record, contents) for record in records]
         if self._must_queue(body.run, records):
             async with self._locks.setdefault(body.run, asyncio.Lock()):
                 await self._announce(body.run, records)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple, Protocol
@@ -12,20 +12,24 @@ import numpy as np
 from collector.fold.fold import Changes, Fold
 from collector.fold.late_kinds import rows_to_recompute, with_present_kinds
 from collector.model.errors import NotFoundError
-from collector.model.profile import Profile
+from collector.model.profile import Profile, WorkerEvents
 from collector.model.ranges import Ranges
 from collector.model.selection import matching, step_range
 from collector.model.tiers import Tier
 from collector.proto.v1.journal_pb2 import Record
 from collector.proto.v1.query_pb2 import Selector
 from collector.server import clock
+from collector.server.ingest.records import Decoded
 from collector.store.archive import Archive
+from collector.store.budgets import StepSpan
 from collector.store.checkpoints import Checkpoint
 from collector.store.errors import DamagedError, StorageError
-from collector.store.journal import Journal
+from collector.store.fetched import Fetched
+from collector.store.journal import Entry, Journal
 from collector.store.packing import Packed
 
-_ARCHIVE_EVERY_BYTES = 32 * 2**20  # of journal: bounds what waits in memory
+_ARCHIVE_EVERY_BYTES = 64 * 2**20  # of journal: bounds what waits in memory
+_ARCHIVE_EVERY_ROWS = 100_000  # likewise, for small steps
 _CHECKPOINT_EVERY_BYTES = 256 * 2**20  # bounds the time of a restart
 
 
@@ -73,13 +77,8 @@ class Follower:
         """Runs until cancelled. Handlers only append, so a cancelled call cannot leave a record unfolded."""
         archiving: Future[None] | None = None
         async for entry in self.journal.read(after=self.position):
-            for data in entry.records:
-                record = Record.FromString(data)
-                self.fold.apply(record, len(data))
-                self.lag_ns = max(clock.now_ns() - record.arrival_ns, 0)
-                self._unarchived_bytes += len(data)
-                self._uncheckpointed_bytes += len(data)
-            self.position = entry.position
+            self._fold_entry(entry)
+            del entry  # or it would stay in memory for as long as nothing else arrives
             if self.position <= self._archived_before:
                 self.fold.take_changes()  # a replay of what the archive has already
             reached = [position for position in self._waiters if position <= self.position]
@@ -87,13 +86,33 @@ class Follower:
                 self._waiters.pop(position).set()
             if self._uncheckpointed_bytes > _CHECKPOINT_EVERY_BYTES:
                 self.checkpoint_due.set()
-            if self._unarchived_bytes > _ARCHIVE_EVERY_BYTES or self.fold.has_moved_times:
+            if self._is_archive_due:
                 if archiving:  # a slow disk holds the fold back, and that the acks
                     try:
                         await asyncio.wrap_future(archiving)
                     except StorageError:
                         self.checkpoint_due.set()  # which tries again, and reports
                 archiving = self.archive_changes()
+            await asyncio.sleep(0)  # a backlog must not hold up the event loop
+
+    def _fold_entry(self, entry: Entry) -> None:
+        for data in entry.records:
+            if isinstance(data, Decoded):
+                record, contents = data.record, data.contents
+            else:
+                record, contents = Record.FromString(data), None
+            self.fold.apply(record, len(data), contents)
+        if entry.records:
+            self.lag_ns = max(clock.now_ns() - record.arrival_ns, 0)
+        size_bytes = sum(map(len, entry.records))
+        self._unarchived_bytes += size_bytes
+        self._uncheckpointed_bytes += size_bytes
+        self.position = entry.position
+
+    @property
+    def _is_archive_due(self) -> bool:
+        is_much = self._unarchived_bytes > _ARCHIVE_EVERY_BYTES or self.fold.changed_step_rows > _ARCHIVE_EVERY_ROWS
+        return is_much or self.fold.has_moved_times
 
     @property
     def is_checkpointed(self) -> bool:
@@ -137,36 +156,20 @@ class Follower:
             return profile
         archived = self.archive_changes()
         outdated = self.fold.runs[run].table.outdated
-
-        def read() -> Profile:
-            notes = _notes_on(archived.exception())
-            loaded = self._with_stored_tiers(profile.noting(*notes), run, selector, tiers)
-            return self._with_present_kinds(loaded, run, outdated)
-
-        return await asyncio.wrap_future(self.thread.submit(read))
-
-    def _with_stored_tiers(self, profile: Profile, run: str, selector: Selector, tiers: Tier) -> Profile:
-        first, last = step_range(selector)
-        if Tier.STEPS in tiers:
-            steps = self.archive.steps(run)
-            known = np.isin(steps["worker"], np.fromiter(profile.worker_names(), np.uint64))
-            profile = replace(profile, steps=steps[known])
-        if Tier.OP_HISTORY in tiers:
-            profile = replace(profile, op_history=self.archive.windows(run, first, last))
-        if Tier.EVENTS in tiers:
-            workers = matching(profile.workers, selector.workers, "worker", must_match=False)
-            profile = replace(profile, events=self.archive.events(run, workers, first, last))
-        if Tier.STACKS in tiers:
-            profile = replace(profile, stack_history=self.archive.samples(run))
-        return profile
+        workers = matching(profile.workers, selector.workers, "worker", must_match=False)
+        fetching = self.thread.submit(self.archive.fetch, run, tiers, workers, StepSpan(*step_range(selector)))
+        fetched = await asyncio.wrap_future(fetching)
+        noted = profile.noting(*_notes_on(archived.exception()))
+        return await asyncio.to_thread(lambda: self._with_present_kinds(_with_tiers(noted, fetched), run, outdated))
 
     def _with_present_kinds(self, profile: Profile, run: str, outdated: Ranges) -> Profile:
-        rows = profile.steps[rows_to_recompute(profile.steps, outdated)]
-        if not len(rows):
-            return profile
-        keys = set(rows["worker"].tolist())
-        workers = [name for key, name in profile.worker_names().items() if key in keys]
-        retained = self.archive.events(run, workers, int(rows["step"].min()), int(rows["last_step"].max()))
+        def retained() -> Iterable[WorkerEvents]:
+            rows = profile.steps[rows_to_recompute(profile.steps, outdated)]
+            keys = set(rows["worker"].tolist())
+            workers = [name for key, name in profile.worker_names().items() if key in keys]
+            span = StepSpan(int(rows["step"].min()), int(rows["last_step"].max()))
+            return self.thread.submit(self.archive.fetch, run, Tier.EVENTS, workers, span).result().take_events()
+
         return with_present_kinds(profile, outdated, retained)
 
     def _write_archive(self, through: int) -> None:
@@ -176,6 +179,18 @@ class Follower:
                 self._forget(run)
             self.archive.write(oldest.changes, oldest.position, oldest.worker_counts)
             self._unarchived.popleft()  # only now, so that a failed write is tried again
+
+
+def _with_tiers(profile: Profile, fetched: Fetched) -> Profile:
+    steps = fetched.take_steps()
+    known = np.isin(steps["worker"], np.fromiter(profile.worker_names(), np.uint64))
+    return replace(
+        profile,
+        steps=steps[known],
+        op_history=fetched.take_windows(),
+        events=fetched.take_events(),
+        stack_history=fetched.take_samples(),
+    )
 
 
 def _notes_on(write_error: BaseException | None) -> list[str]:

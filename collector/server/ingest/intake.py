@@ -1,8 +1,6 @@
-"""Admitting workers' data: limits that depend on the state, duplicates, and fairness between runs."""
+"""Admitting workers' data: limits that depend on the state, and duplicates."""
 
-import asyncio
 from collections.abc import Collection, Mapping, Sequence
-from weakref import WeakValueDictionary
 
 import structlog
 from prometheus_client import Counter
@@ -15,29 +13,28 @@ from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.journal_pb2 import Record
 from collector.server.engine import Engine
 from collector.server.errors import UnavailableError
+from collector.wire.contents import Contents
 
 log = structlog.get_logger()
 
 Message = Batch | pb.RecordOneOpRequest | pb.StepDoneRequest
 
-_BATCHES_PER_RUN = 64  # on their way to the fold: all that another run can find ahead of it
+_REASONS = {"limit": LimitError, "invalid": InputError, "unavailable": UnavailableError}  # the first that fits
 _DEFAULT_SETTINGS = RunSettings()
 
 
 class Intake:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self._refused: dict[str, int] = dict.fromkeys(("invalid", "limit", "unavailable"), 0)
+        self._refused: dict[str, int] = dict.fromkeys(_REASONS, 0)
         refusals = Counter(
             "opcollector_refusals", "Messages refused since the daemon started.", ["reason"], registry=engine.registry
         )
         self._refusals = {reason: refusals.labels(reason) for reason in self._refused}
 
-    def turn(self, run: str) -> asyncio.Semaphore:
-        return self._turns.get(run) or self._turns.setdefault(run, asyncio.Semaphore(_BATCHES_PER_RUN))
-
-    async def accept(self, message: Message, records: Sequence[Record], devices: Collection[str]) -> bool:
+    async def accept(
+        self, message: Message, records: Sequence[Record], devices: Collection[str], contents: Contents | None = None
+    ) -> bool:
         """Stores the valid records of a message. Returns whether it was a duplicate."""
         engine = self._engine
         if engine.unready_reason:
@@ -46,7 +43,7 @@ class Intake:
             return True
         fold = engine.backend.fold_of(message.run, message.worker)
         self._check_room(message, devices, fold.runs if fold else engine.backend.known_runs)
-        await engine.append(*records)  # durable first: a reply lets the worker forget the message
+        await engine.append(*records, contents=contents)  # durable first: a reply lets the worker forget the message
         return False
 
     async def has_seen(self, message: Message) -> bool:
@@ -61,19 +58,22 @@ class Intake:
 
     def count_refusal(self, error: InputError | UnavailableError) -> None:
         """Logs the 1st, 10th, 100th... of each reason, so that a broken worker cannot flood the log."""
-        reason = "limit" if isinstance(error, LimitError) else "invalid"
-        reason = "unavailable" if isinstance(error, UnavailableError) else reason
+        reason = next(reason for reason, kind in _REASONS.items() if isinstance(error, kind))
         self._refusals[reason].inc()
         self._refused[reason] += 1
-        if str(self._refused[reason]).rstrip("0") == "1":
+        is_a_power_of_ten = str(self._refused[reason]).rstrip("0") == "1"
+        if is_a_power_of_ten:
             log.warning("refused data", reason=reason, count=self._refused[reason], latest=str(error))
 
     def _check_room(self, message: Message, devices: Collection[str], runs: Mapping[str, RunState]) -> None:
         """Messages already on their way are not counted yet, so a limit can be passed by that many."""
-        settings, run = self._engine.settings, runs.get(message.run)
+        settings = self._engine.settings
+        run = runs.get(message.run)
         worker = run.workers.get(message.worker) if run else None
         known = {*worker.totals, *worker.specs} if worker else set()
-        wanted = {} if known.issuperset(devices) else {"max_cores_per_worker": len(known.union(devices))}
+        wanted = {}
+        if not known.issuperset(devices):
+            wanted["max_cores_per_worker"] = len(known.union(devices))
         if run is None:
             wanted["max_runs"] = len(runs) + 1
         else:

@@ -20,8 +20,10 @@ from collector.server.engine import Engine
 from collector.server.errors import UnavailableError
 from collector.server.ingest.intake import Intake
 from collector.server.ingest.presence import Attendance
+from collector.server.ingest.turns import HEAVY_US, Turns, work_us
 from collector.wire import validation
 from collector.wire.batches import cut
+from collector.wire.contents import Contents
 from collector.wire.limits import FORMAT
 
 _UNSENT_ACKS = 32  # of one stream; past that it is not read, so a client that reads no acks stalls only itself
@@ -30,7 +32,9 @@ _UNSENT_ACKS = 32  # of one stream; past that it is not read, so a client that r
 class IngestService(IngestServicer):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._intake, self._limits = Intake(engine), engine.settings.limits
+        self._intake = Intake(engine)
+        self._limits = engine.settings.limits
+        self._turns = Turns()
 
     async def RecordOneOp(self, request: pb.RecordOneOpRequest, context: Any) -> pb.Receipt:
         with self._counting_refusals():
@@ -54,21 +58,22 @@ class IngestService(IngestServicer):
             ops = await asyncio.to_thread(graph_ops, request.graph, request.op_log)
             return await self._add(request.run, Recording(request.worker, ops=ops), Sequence())
 
-    async def Stream(self, request_iterator: AsyncIterator[Batch], context: Any) -> AsyncIterator[pb.Ack]:
-        """Reads ahead of its acks, so that one stream's batches can share a group commit."""
+    async def Stream(self, request_iterator: AsyncIterator[Any], context: Any) -> AsyncIterator[pb.Ack]:
+        """Reads ahead of its acks, so that one stream's batches can share a group commit.
+
+        The batches come serialized. That gives their size, and lets each be parsed straight into its record.
+        """
         acks: asyncio.Queue[asyncio.Task[pb.Ack] | None] = asyncio.Queue()
         room = asyncio.Semaphore(_UNSENT_ACKS)
         attendance = Attendance(self._engine)
 
         async def read() -> None:
-            async for batch in request_iterator:
-                await attendance.note_batch(batch)
+            async for data in request_iterator:
+                record = Record()
+                record.batch.MergeFromString(data)
+                await attendance.note_batch(record.batch)
                 await room.acquire()
-                turn = self._intake.turn(batch.run)
-                await turn.acquire()
-                ack = asyncio.create_task(self._acknowledge(batch))
-                ack.add_done_callback(lambda _, turn=turn: turn.release())  # type: ignore[misc]
-                acks.put_nowait(ack)
+                acks.put_nowait(await self._begin(record, len(data)))
 
         reading = asyncio.create_task(read())
         reading.add_done_callback(lambda _: acks.put_nowait(None))
@@ -88,15 +93,44 @@ class IngestService(IngestServicer):
                 task.cancel()
             await asyncio.gather(*unfinished, return_exceptions=True)
 
-    async def _acknowledge(self, batch: Batch) -> pb.Ack:
+    async def _begin(self, record: Record, size_bytes: int) -> "asyncio.Task[pb.Ack]":
+        """Waits for the run's turn, and validates. So a stream's batches reach the journal in their own order."""
+        batch = record.batch
         if {field.name for field, _ in batch.ListFields()} == {"run", "worker"}:
-            return pb.Ack(settings=self._intake.settings(batch.run), format=FORMAT)
+            return asyncio.create_task(self._greet(batch))
+        work = work_us(batch, size_bytes)
+        end_turn = await self._turns.take(batch.run, work)
+        try:
+            if work > HEAVY_US:
+                checked = await asyncio.to_thread(self._checked, batch, size_bytes)
+            else:
+                checked = self._checked(batch, size_bytes)
+        except BaseException:
+            end_turn()
+            raise
+        ack = asyncio.create_task(self._acknowledge(record, checked))
+        ack.add_done_callback(lambda _: end_turn())
+        return ack
+
+    def _checked(self, batch: Batch, size_bytes: int) -> Contents | InputError:
+        try:
+            return validation.check_batch(batch, self._limits, size_bytes)
+        except InputError as error:
+            return error
+
+    async def _greet(self, batch: Batch) -> pb.Ack:
+        return pb.Ack(settings=self._intake.settings(batch.run), format=FORMAT)
+
+    async def _acknowledge(self, record: Record, checked: Contents | InputError) -> pb.Ack:
+        batch = record.batch
         try:
             with self._counting_refusals():
-                # What was counted is never refused, even if the limits have been lowered since.
-                if not (duplicate := await self._intake.has_seen(batch)):
-                    validation.check_batch(batch, self._limits)
-                    duplicate = await self._intake.accept(batch, [Record(batch=batch)], _devices(batch))
+                if isinstance(checked, Contents):
+                    duplicate = await self._intake.accept(batch, [record], _devices(checked), checked)
+                elif await self._intake.has_seen(batch):
+                    duplicate = True  # what was counted is never refused, even if the limits have been lowered since
+                else:
+                    raise checked
         except InputError as error:
             return pb.Ack(number=batch.sequence.number, refusal=str(error), format=FORMAT)
         return pb.Ack(
@@ -110,8 +144,8 @@ class IngestService(IngestServicer):
     async def _add(self, run: str, recording: Recording, sequence: Sequence) -> pb.Receipt:
         """Input of any size, as batches that fit a record. The last carries the call's own sequence."""
 
-        def split() -> list[Batch]:
-            validation.check_recording(recording, self._limits)
+        def split() -> tuple[list[Batch], set[str]]:
+            devices = _devices(validation.check_recording(recording, self._limits))
             batches = list(cut(recording, run))
             for part, batch in enumerate(reversed(batches)):
                 batch.sequence.CopyFrom(sequence)
@@ -119,12 +153,14 @@ class IngestService(IngestServicer):
                     seed = b"%d.%d" % (sequence.stream, part)
                     batch.sequence.stream = int.from_bytes(blake2b(seed, digest_size=8).digest(), "little")
                 validation.check_batch(batch, self._limits)
-            return batches
+            return batches, devices
 
-        batches = await asyncio.to_thread(split)
-        async with self._intake.turn(run):
-            records = [Record(batch=batch) for batch in batches]
-            duplicate = await self._intake.accept(batches[-1], records, _devices(batches[-1]))
+        batches, devices = await asyncio.to_thread(split)
+        end_turn = await self._turns.take(run, sum(work_us(batch, batch.ByteSize()) for batch in batches))
+        try:
+            duplicate = await self._intake.accept(batches[-1], [Record(batch=batch) for batch in batches], devices)
+        finally:
+            end_turn()
         return pb.Receipt(settings=self._intake.settings(run), duplicate=duplicate)
 
     @contextmanager
@@ -136,9 +172,17 @@ class IngestService(IngestServicer):
             raise
 
 
-def _devices(batch: Batch) -> set[str]:
-    return {part.device for parts in (batch.events, batch.cores, batch.op_metrics) for part in parts}
+def _devices(contents: Contents) -> set[str]:
+    devices = {group.joined.device for group in contents.events}
+    devices.update(core.device for core in contents.rest.cores)
+    devices.update(device for device, _ in contents.rest.op_metrics)
+    return devices
 
 
 def add_to(server: grpc.aio.Server, engine: Engine) -> None:
-    add_IngestServicer_to_server(IngestService(engine), server)
+    service = IngestService(engine)
+    unparsed: Any = grpc.stream_stream_rpc_method_handler(service.Stream, response_serializer=pb.Ack.SerializeToString)
+    # The first handler of a method counts, so this one replaces the generated one.
+    name = pb.DESCRIPTOR.services_by_name["Ingest"].full_name
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, {"Stream": unparsed})])
+    add_IngestServicer_to_server(service, server)
