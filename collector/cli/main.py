@@ -66,6 +66,7 @@ def _run(command: str) -> None:
 
     if command != "exec":  # whose job inherits the environment
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package's list
     if command in QUESTIONS:  # numpy would start a thread for each core, and they spin while the command starts
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     _add_commands(app, [command] if command in COMMANDS else COMMANDS)

@@ -83,7 +83,9 @@ class EventBatch:
         for name, words in zip(WORD_COLUMNS, (lane, label, details, shapes, collective, python_line), strict=True):
             table = lanes if name == "lane" else texts
             if any(words):
-                columns[name] = np.array([table.setdefault(word, len(table)) for word in words], np.int64)
+                for word in dict.fromkeys(words):
+                    table.setdefault(word, len(table))
+                columns[name] = np.fromiter(map(table.__getitem__, words), np.int64, len(words))
         packed = {name: _narrow(name, values) for name, values in columns.items()}
         return cls(device, step, op_ids, base_ns, packed, tuple(lanes), tuple(texts))
 

@@ -70,7 +70,8 @@ class Innermost:
         order = order[ends[order] > starts[order]]
         rows, starts, ends = rows[order], starts[order], ends[order]
 
-        edges = np.unique(np.concatenate((starts, ends)))
+        edges = np.sort(np.concatenate((starts, ends)))
+        edges = edges[np.diff(edges, prepend=edges[:1] - 1) > 0]  # `np.unique` takes ten times as long
         # The innermost event is the last to have begun, or else the nearest around that one that has not ended.
         event = np.searchsorted(starts, edges, side="right") - 1
         earlier = _last_that_ends_later(ends)
@@ -98,15 +99,12 @@ class Innermost:
 
 def _last_that_ends_later(ends: Times) -> Rows:
     """For each event, the last one before it that ends later than it does. Where events nest, that is around it."""
-    found: list[int] = []
-    open_events: list[int] = []
-    end_of = ends.tolist()
-    for event, end_ns in enumerate(end_of):
-        while open_events and end_of[open_events[-1]] <= end_ns:
-            open_events.pop()
-        found.append(open_events[-1] if open_events else NONE)
-        open_events.append(event)
-    return np.array(found, np.intp)
+    found = np.arange(len(ends)) - 1
+    searching = np.arange(1, len(ends))
+    while len(searching):
+        searching = searching[(found[searching] != NONE) & (ends[found[searching]] <= ends[searching])]
+        found[searching] = found[found[searching]]  # all between those two end no later
+    return found
 
 
 def sums_by(keys: Rows, lengths_ns: Times) -> dict[int, int]:

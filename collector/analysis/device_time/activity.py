@@ -1,19 +1,26 @@
 """The events of one life of a worker as one table, with the links between its host and its devices."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from collector.analysis.device_time.op_index import OpIndex
 from collector.analysis.device_time.spans import lane_numbers, times_of
-from collector.model.intervals import NONE, Innermost, Pieces, Rows, Times
-from collector.model.ops import Kind
+from collector.model.intervals import NONE, Innermost, Pieces, Rows, Times, sums_by
+from collector.model.ops import Kind, Op
 from collector.model.profile import WorkerEvents
 from collector.model.recording import is_accelerator
 
 _FLOW_BITS = 40
+
+
+class PythonPlace(NamedTuple):
+    line: str
+    next_op: Op | None
+    time_ns: int
 
 
 class Activity:
@@ -68,18 +75,34 @@ class Activity:
         pieces = steps.cut(starts, ends)
         return pieces, (pieces.row != NONE) | (len(self.step_start_ns) == 0)
 
-    def next_host_op(self, times_ns: Times) -> Rows:
-        """The op that plain Python at these times led up to; NONE after the last."""
-        return np.append(self.host_ops, NONE)[np.searchsorted(self.start_ns[self.host_ops], times_ns)]
+    def python_places(self, ends_ns: Times, lengths_ns: Times) -> Iterator[PythonPlace]:
+        """Sums up pieces of plain Python by their line, and by the op that they led up to.
 
-    def python_line(self, row: int) -> str:
-        """Where the thread was before this op: as the trace's frames have it, or else the op's own line."""
-        place = int(np.searchsorted(self.first_rows, row, side="right")) - 1
-        batch = self.batches[place]
-        stated = ""
-        if "python_line" in batch.packed:
-            stated = batch.texts[batch.packed["python_line"][row - self.first_rows[place]]]
-        return stated or self.ops.line(int(self.op[row]))
+        The line is where the trace's frames had the thread before that op, or else the op's own.
+        """
+        following = np.searchsorted(self.start_ns[self.host_ops], ends_ns)
+        is_followed = following < len(self.host_ops)
+        if after_the_last_ns := int(lengths_ns[~is_followed].sum()):
+            yield PythonPlace("", None, after_the_last_ns)
+
+        rows = self.host_ops[following[is_followed]]
+        texts, text_of_event = self._python_lines
+        keys = text_of_event[rows] * len(self.ops.ops) + self.op[rows]
+        for key, time_ns in sums_by(keys, lengths_ns[is_followed]).items():
+            text, op = divmod(key, len(self.ops.ops))
+            yield PythonPlace(texts[text] or self.ops.line(op), self.ops.ops[op], time_ns)
+
+    @cached_property
+    def _python_lines(self) -> tuple[list[str], Rows]:
+        """The column `python_line` of all batches: its texts, and the number of each event's."""
+        texts, parts = [""], []
+        for batch in self.batches:
+            if "python_line" in batch.packed:
+                parts.append(batch.column("python_line") + len(texts))
+                texts += batch.texts
+            else:
+                parts.append(np.zeros(len(batch), np.intp))
+        return texts, np.concatenate(parts)
 
     def _launches(self) -> Rows:
         """For a device op, the row of the host's call with the same flow in the same step."""

@@ -121,9 +121,7 @@ class CriticalPaths:
 
     def _add_python(self, activity: Activity, path: Path) -> None:
         is_python = path.row == PYTHON
-        following = activity.next_host_op(path.end_ns[is_python])
-        for row, time_ns in sums_by(following, path.length_ns[is_python]).items():
-            line = activity.python_line(row) if row >= 0 else ""
+        for line, _, time_ns in activity.python_places(path.end_ns[is_python], path.length_ns[is_python]):
             self._time_ns[_no_op("host", "python", "(outside every op)", line)] += time_ns
 
 

@@ -97,10 +97,8 @@ class _Gaps:
             starts, ends, sync = pieces.start_ns[~in_op], pieces.end_ns[~in_op], sync[~in_op]
 
         pieces, in_step = activity.split_by_steps(starts, ends)
-        following = activity.next_host_op(pieces.end_ns[in_step])
-        for row, time_ns in sums_by(following, pieces.length_ns[in_step]).items():
-            op = activity.ops.ops[activity.op[row]]
-            self._time_ns[Cause(Reason.PYTHON, activity.python_line(row), _label(op))] += time_ns
+        for line, next_op, time_ns in activity.python_places(pieces.end_ns[in_step], pieces.length_ns[in_step]):
+            self._time_ns[Cause(Reason.PYTHON, line, _label(next_op) if next_op else "")] += time_ns
 
     def _add_host_ops(self, rows: Rows, lengths_ns: Times, sync: Rows) -> None:
         """A synchronization that emptied the queue costs the launches after it too: they could have been early."""

@@ -37,9 +37,7 @@ class _Section:
 
     def read(self, events: Sequence[KinetoEvent]) -> None:
         self.host_pids |= {event.pid for event in events if event.cat in _HOST_CATEGORIES}
-        read = self.reader.read
-        for event in events:
-            read(event)
+        self.reader.read(events)
 
     def pid(self) -> int:
         """0 unless exactly one process ran operators."""

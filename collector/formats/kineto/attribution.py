@@ -126,8 +126,9 @@ class _Attribution:
         return [self._trace.inputs[row] for row in owners.tolist()]
 
     def _collective_calls(self, rows: Rows) -> list[str]:
-        texts = [""] * len(rows)
-        for place in np.flatnonzero(self._kind_of_site[self._site[rows]] == Kind.COLLECTIVE).tolist():
+        places = np.flatnonzero(self._kind_of_site[self._site[rows]] == Kind.COLLECTIVE).tolist()
+        texts = [""] * len(rows) if places else []
+        for place in places:
             row = int(rows[place])
             call = call_of(self._trace, self._names, row, int(self._launcher[row]), self._nesting.holder)
             if call != CollectiveCall():

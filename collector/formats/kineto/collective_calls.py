@@ -34,7 +34,8 @@ def call_of(trace: Trace, names: Sequence[str], row: int, launcher: int, holder:
 
     call = CollectiveCall()
     for one in rows:
-        call = call.completed_by(trace.collective_calls.get(one, call))
+        if one in trace.collective_calls:
+            call = call.completed_by(trace.collective_calls[one])
     for one in rows[:2]:
         name, inputs = names[trace.name[one]], trace.inputs[one]
         if is_host_collective(name) or only_queues_collective(name):

@@ -1,6 +1,7 @@
 """Kineto's events as they happened, whether they come from a file or from a live profiler."""
 
 from array import array
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -54,6 +55,17 @@ _CORRELATED = DEVICE_ROLES | {Role.RUNTIME_CALL}
 STEP_PREFIX = "ProfilerStep#"
 HOST = -1  # in place of a GPU's number
 LOST = -1  # in place of a duration
+_ADDRESS_MASK = 2**64 - 1
+_MAX_BYTES = 2**62
+
+
+Row = tuple[Role, int, int, int, int, int, int, bool, int, Inputs | None]
+"""An event's entry in each column of `Trace`, from `role` to `inputs`. A named tuple would be too slow to make."""
+
+
+def role_of(category: str, name: str) -> Role:
+    role = ROLES[category]
+    return Role.STEP if role not in DEVICE_ROLES and name.startswith(STEP_PREFIX) else role
 
 
 class Allocations(NamedTuple):
@@ -61,6 +73,10 @@ class Allocations(NamedTuple):
 
     address: "array[int]"
     reserved_bytes: "array[int]"
+
+    def add(self, address: int, reserved_bytes: int) -> None:
+        self.address.append(address & _ADDRESS_MASK)
+        self.reserved_bytes.append(reserved_bytes if 0 < reserved_bytes < _MAX_BYTES else 0)
 
 
 class Trace:
@@ -92,6 +108,31 @@ class Trace:
     def device_name(self, device: int) -> str:
         return "cpu:0" if device == HOST else f"{self.device_types.get(device, 'gpu')}:{device}"
 
+    def name_number(self, name: str) -> int:
+        return self.names.setdefault(name, len(self.names))
+
+    def thread_number(self, thread: str) -> int:
+        return self.threads.setdefault(thread, len(self.threads))
+
+    def extend(self, rows: Sequence[Row]) -> None:
+        """Raises OverflowError where a number is too large for its column."""
+        if not rows:
+            return
+        *numbers, inputs = zip(*rows, strict=True)
+        times = self.start_ns, self.duration_ns
+        columns = self.role, self.name, self.thread, self.device, *times, self.link, self.backward, self.nbytes
+        for column, values in zip(columns, numbers, strict=True):
+            column.extend(array(column.typecode, values))  # which is quicker than extending by a tuple
+        self.inputs += inputs
+
+    @staticmethod
+    def can_hold(row: Row) -> bool:
+        try:
+            Trace().extend([row])
+        except OverflowError:
+            return False
+        return True
+
     def count_untimed(self) -> int:
         """How many events have lost their timing, and so count nowhere."""
         return int((np.asarray(self.duration_ns) < 0).sum())
@@ -116,30 +157,18 @@ class Trace:
         call that launched it. `sequence` ties a `backward` operator to its forward one. `nbytes` is a copy's size.
         A negative duration says that the timing was lost.
         """
-        role = ROLES.get(category)
-        if role is None:
+        if category not in ROLES:
             return
+        role = role_of(category, name)
         link = (correlation or -1) if role in _CORRELATED else sequence
         if role not in DEVICE_ROLES:
             device = HOST
-            if name.startswith(STEP_PREFIX):
-                role = Role.STEP
         self._append(role, name, thread, device, start_ns, duration_ns, link, backward, nbytes, inputs)
 
-    def add_memory(
-        self,
-        thread: str,
-        time_ns: int,
-        nbytes: int,
-        in_use: int,
-        gpu: int | None = None,
-        address: int = 0,
-        reserved: int = 0,
-    ) -> None:
+    def add_memory(self, thread: str, time_ns: int, nbytes: int, in_use: int, gpu: int | None = None) -> None:
         """Add an allocation, or with negative `nbytes` a release, after which the device has `in_use` bytes in use."""
         self._append(Role.MEMORY, "", thread, HOST if gpu is None else gpu, time_ns, 0, in_use, False, nbytes, None)
-        self.allocations.address.append(address % 2**64)
-        self.allocations.reserved_bytes.append(reserved if 0 < reserved < 2**62 else 0)
+        self.allocations.add(address=0, reserved_bytes=0)
 
     def _append(
         self,
@@ -155,8 +184,8 @@ class Trace:
         inputs: Inputs | None,
     ) -> None:
         self.role.append(role)
-        self.name.append(self.names.setdefault(name, len(self.names)))
-        self.thread.append(self.threads.setdefault(thread, len(self.threads)))
+        self.name.append(self.name_number(name))
+        self.thread.append(self.thread_number(thread))
         self.device.append(device)
         self.start_ns.append(start_ns)
         self.duration_ns.append(duration_ns)
