@@ -85,8 +85,8 @@ $(call envs,oldest newest): .envs/%/.ready: requirements/%.txt pyproject.toml
 	touch $@
 
 # Installs only what is missing, so that it needs root only then.
-.envs/debian/.ready: PROGRAMS := prometheus promtool chromium systemd-analyze
-.envs/debian/.ready: PACKAGES := prometheus chromium fonts-dejavu-core systemd
+.envs/debian/.ready: PROGRAMS := prometheus promtool chromium chromedriver firefox-esr nginx systemd-analyze
+.envs/debian/.ready: PACKAGES := prometheus chromium chromium-driver firefox-esr nginx-light fonts-dejavu-core systemd
 .envs/nats/.ready: PROGRAMS := nats-server
 .envs/nats/.ready: PACKAGES := nats-server
 $(call envs,debian nats):

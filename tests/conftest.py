@@ -22,6 +22,7 @@ STARTED_FIRST = (
     "tests/server/background/",
     "tests/server/cluster/test_faults.py",
     "tests/server/web/test_browser.py",
+    "tests/server/web/test_using.py",
     "tests/adapters/",
 )
 

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
+from typing import Any
 from urllib.parse import quote, urlencode
 
-from multidict import MultiMapping
+from multidict import MultiDict, MultiMapping
 
 from collector.model.errors import InputError
 from collector.model.selector_text import parse_since, parse_steps
 from collector.proto.v1.query_pb2 import Selector
 
 SELECTORS = ("worker", "device", "steps", "since")
+NO_SELECTION: dict[str, Any] = dict.fromkeys(SELECTORS, "")
 
 _LONGEST_KEY = 120
 
@@ -23,20 +25,39 @@ def key_of(name: str) -> str:
     return f"{name[:_LONGEST_KEY]}~{blake2b(name.encode(), digest_size=8).hexdigest()}"
 
 
+def without(selector: Selector, *fields: str) -> Selector:
+    rest = Selector()
+    rest.CopyFrom(selector)
+    for field in fields:
+        rest.ClearField(field)  # type: ignore[arg-type]
+    return rest
+
+
+def of_all_steps(selector: Selector) -> Selector:
+    return without(selector, "first_step", "last_step", "since_seconds")
+
+
 @dataclass(frozen=True, slots=True)
 class Address:
-    """`table_only` says that the browser has the rest of the page, and wants only its table."""
+    """All links are relative, so that they work under any prefix that a proxy puts before the daemon's paths."""
 
     path: str
+    """From the list of runs on, such as "runs/resnet/op"."""
     query: MultiMapping[str]
     run: str = ""
-    table_only: bool = False
+    host: str = ""
+    """The name by which the browser knows this machine."""
+
+    @property
+    def root(self) -> str:
+        """The way from this page to the list of runs."""
+        return "../" * self.path.count("/") or "./"
 
     def get(self, name: str) -> str:
         return self.query.get(name, "")
 
     def all(self, name: str) -> list[str]:
-        return [value for value in self.query.getall(name, []) if value]
+        return [value for value in self.query.getall(name, []) if value.strip()]
 
     def choice(self, name: str, choices: Sequence[str]) -> str:
         """The first choice is the default."""
@@ -52,24 +73,41 @@ class Address:
                 selector.MergeFrom(parse(text))
         return selector
 
+    def selection(self, prefix: str = "") -> dict[str, Any]:
+        """The selectors as they were typed, to be passed on in a link."""
+        return {name: self.all(prefix + name) for name in SELECTORS}
+
     def changed(self, **changes: object) -> str:
         """This page with some parameters replaced. An empty one is dropped."""
-        return _link(self.path, {name: self.all(name) for name in self.query} | changes)
+        present: dict[str, Any] = {name: self.all(name) for name in self.query}
+        return self._link(self.path, present | changes)
 
     def to(self, page: str = "", **parameters: object) -> str:
         """Another page of this run, with the same selection unless the parameters replace it."""
-        path = f"/runs/{quote(self.run, safe='')}/{page}".removesuffix("/")
-        return _link(path, {name: self.all(name) for name in SELECTORS} | parameters)
+        path = f"runs/{quote(self.run, safe='')}/{page}".removesuffix("/")
+        return self._link(path, self.selection() | parameters)
 
-    def to_op(self, by: str, name: str, run: str = "") -> str:
-        """`by` is "type" or "op". The run is this one unless given."""
-        return replace(self, run=run or self.run).to("op", **{by: key_of(name)})
+    def of_run(self, run: str) -> "Address":
+        """For links to the pages of another run."""
+        return replace(self, run=run)
 
-    def to_diff(self, **parameters: object) -> str:
-        """A comparison within this run."""
-        return self.to("diff", **dict.fromkeys(SELECTORS, ""), before=self.run, after=self.run, **parameters)
+    def without_selection(self) -> "Address":
+        return replace(self, query=MultiDict())
 
+    def to_op(self, by: str, name: str, **parameters: object) -> str:
+        """`by` is "type" or "op"."""
+        return self.to("op", **{by: key_of(name)}, **parameters)
 
-def _link(path: str, parameters: dict[str, object]) -> str:
-    query = urlencode({name: value for name, value in parameters.items() if value != ""}, doseq=True, safe=":/*")
-    return f"{path}?{query}" if query else path
+    def to_diff(self, before: dict[str, Any], after: dict[str, Any]) -> str:
+        """A comparison within this run. Each side is this selection, with some selectors replaced."""
+        parameters: dict[str, Any] = {}
+        for side, changes in (("before", before), ("after", after)):
+            parameters[side] = self.run
+            for name, value in (self.selection() | changes).items():
+                parameters[f"{side}_{name}"] = value
+        return self.to("diff", **parameters)
+
+    def _link(self, path: str, parameters: dict[str, Any]) -> str:
+        given = {name: value for name, value in parameters.items() if value != ""}
+        query = urlencode(given, doseq=True, safe=":/*,")
+        return f"{self.root}{path}?{query}" if query else self.root + path

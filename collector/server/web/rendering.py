@@ -1,7 +1,6 @@
 """Templates, and how figures and users' text appear in them."""
 
-import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jinja2
@@ -10,11 +9,14 @@ from collector.model import units
 from collector.model.profile import LIVE_NS
 from collector.model.text import shorten
 from collector.present import figures
+from collector.proto.v1.findings_pb2 import Finding
 from collector.proto.v1.query_pb2 import Coverage
+from collector.server import clock
+from collector.server.web.labels import distinct_labels
 
 
 def render(template: str, context: Mapping[str, Any]) -> str:
-    return _TEMPLATES.get_template(f"{template}.html").render(context)
+    return _TEMPLATES.get_template(f"pages/{template}.html").render(context)
 
 
 def _duration(ns: float) -> str:
@@ -22,7 +24,7 @@ def _duration(ns: float) -> str:
 
 
 def _change(ns: float) -> str:
-    return figures.signed_duration(ns).replace("us", "µs")
+    return figures.signed_duration(round(ns)).replace("us", "µs")
 
 
 def _shorten(text: str, width: int = 110) -> str:
@@ -30,21 +32,44 @@ def _shorten(text: str, width: int = 110) -> str:
 
 
 def _sentence(note: str) -> str:
-    capitalized = note[:1].upper() + note[1:]
-    return capitalized.removesuffix(".") + "."
+    first_word, _, _ = note.partition(" ")
+    if first_word.isalpha():  # and not a name such as rank-2
+        note = note[:1].upper() + note[1:]
+    return note.removesuffix(".") + "."
+
+
+def _short_sentence(finding: Finding) -> str:
+    """A file's name is enough in a sentence; the pages behind its links have the whole stack."""
+    file, _, _ = finding.line.partition(":")
+    folders, slash, _ = file.rpartition("/")
+    sentence = finding.sentence.replace(file, file.removeprefix(folders + slash)) if folders else finding.sentence
+    return shorten(sentence, 1000)
 
 
 def _steps(coverage: Coverage) -> str:
     first, last, steps = coverage.first_step, coverage.last_step, coverage.steps
     if steps < 2:
-        return f"step {first}" if steps else "no numbered step"
+        return f"step {first}" if steps else ""
     has_no_gaps = steps == last - first + 1
     text = f"steps {first} to {last}" if has_no_gaps else f"{steps:,} steps from {first} to {last}"
-    return f"{text} ({coverage.profiled_steps:,} profiled)" if 0 < coverage.profiled_steps < steps else text
+    if 0 < coverage.profiled_steps < steps:
+        return f"{text} ({coverage.profiled_steps:,} profiled)"
+    return text
 
 
-def _is_live(time_ns: int) -> bool:
-    return time.time_ns() - time_ns < LIVE_NS
+def _amount(value: float, unit: str) -> str:
+    """`unit` is as `unit_of` gives it."""
+    if unit == "ns":
+        return _duration(value)
+    return units.size(value) if unit == "bytes" else f"{value:,.6g}"
+
+
+def _labels(rows: Iterable[Any], attribute: str = "", width: int = 110) -> dict[str, str]:
+    return distinct_labels((getattr(row, attribute) if attribute else row for row in rows), width)
+
+
+def _is_recent(time_ns: int) -> bool:
+    return clock.now_ns() - time_ns < LIVE_NS
 
 
 def _visible(value: object) -> object:
@@ -63,13 +88,17 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.filters.update(
     duration=_duration,
     change=_change,
+    amount=_amount,
+    size=units.size,
     count=units.count,
     number=figures.number,
     percent=figures.percent,
     percent_change=units.percent_change,
     shorten=_shorten,
+    labels=_labels,
     sentence=_sentence,
+    short_sentence=_short_sentence,
     steps=_steps,
     ago=figures.ago,
 )
-_TEMPLATES.tests["live"] = _is_live
+_TEMPLATES.tests["recent"] = _is_recent

@@ -1,32 +1,60 @@
 """The addresses of the pages, and what all their replies have in common."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiohttp import web
 
 from collector.model.errors import NotFoundError
 from collector.server.engine import Engine
 from collector.server.errors import EXPECTED, statuses
-from collector.server.web import diff, downloads, flame, op, overview, roofline, workers
 from collector.server.web.address import Address
+from collector.server.web.answers import Answers, HeldAnswers
+from collector.server.web.pages import (
+    device,
+    diff,
+    downloads,
+    flame,
+    op,
+    overview,
+    phases,
+    roofline,
+    runs,
+    stacks,
+    vital,
+    waits,
+    workers,
+)
 from collector.server.web.rendering import render
 from collector.wire.validation import check_run_name
 
-Page = Callable[[Engine, Address], Awaitable[dict[str, Any]]]
 
-_PAGES: dict[str, tuple[str, Page]] = {
-    "/runs/{run}": ("overview", overview.page),
-    "/runs/{run}/workers": ("workers", workers.page),
-    "/runs/{run}/op": ("op", op.page),
-    "/runs/{run}/flame": ("flame", flame.page),
-    "/runs/{run}/roofline": ("roofline", roofline.page),
-    "/runs/{run}/diff": ("diff", diff.page),
-    "/runs/{run}/downloads": ("downloads", downloads.page),
+class Page(NamedTuple):
+    """`name` is that of its module and its template. A page with a `tab` is in the header of every page of a run."""
+
+    name: str
+    context: Callable[[Answers, Address], Awaitable[dict[str, Any]]]
+    tab: str = ""
+
+
+_RUNS = Page("runs", runs.page)
+_OF_A_RUN = {
+    "": Page("overview", overview.page, "Overview"),
+    "workers": Page("workers", workers.page, "Workers"),
+    "phases": Page("phases", phases.page, "Phases and memory"),
+    "stacks": Page("stacks", stacks.page, "Stacks"),
+    "waits": Page("waits", waits.page, "Waits"),
+    "device": Page("device", device.page, "Device time"),
+    "flame": Page("flame", flame.page, "Flame graph"),
+    "roofline": Page("roofline", roofline.page, "Roofline"),
+    "diff": Page("diff", diff.page, "Diff"),
+    "downloads": Page("downloads", downloads.page, "Downloads"),
+    "op": Page("op", op.page),
+    "vital": Page("vital", vital.page),
 }
 
 # Plotly styles its charts inline, and draws a heat map as a data: image.
@@ -41,61 +69,105 @@ _HEADERS = {
     "Cache-Control": "private, no-cache",
 }
 
-
-def add_to(app: web.Application, engine: Engine) -> None:
-    app.router.add_get("/", partial(_show, engine, "runs", None))
-    for path, (name, page) in _PAGES.items():
-        app.router.add_get(path, partial(_show, engine, name, page))
-    app.router.add_get("/runs/{run}/downloads/{kind}", partial(_download, engine), allow_head=False)
-    for file in (*Path(__file__).with_name("static").iterdir(), *_plotly()):
-        app.router.add_get(f"/static/{file.name}", partial(_send, file))
+# static/live.js sends the id of the answers that it shows in one of these headers.
+_REPLACE = "Opcollector-Replace"
+_REUSE = "Opcollector-Reuse"
 
 
-def _plotly() -> list[Path]:
-    """Only its script is needed, so the package is found but never imported."""
-    spec = find_spec("plotly")
-    return [Path(spec.origin).with_name("package_data") / "plotly.min.js"] if spec and spec.origin else []
+def add_to(app: web.Application, engine: Engine, prefix: str = "") -> None:
+    """With a prefix, the pages are served both under it and without it."""
+    held = HeldAnswers(engine)
+    if prefix:
+        app.router.add_get(prefix, partial(_add_slash, prefix))
+    for root in {"/", f"{prefix}/"}:
+        app.router.add_get(root, partial(_show, held, root, _RUNS))
+        for path, page in _OF_A_RUN.items():
+            app.router.add_get(f"{root}runs/{{run}}/{path}".removesuffix("/"), partial(_show, held, root, page))
+        download = partial(_download, engine, root)
+        app.router.add_get(f"{root}runs/{{run}}/downloads/{{kind}}", download, allow_head=False)
+        app.router.add_get(f"{root}heartbeat", partial(_heartbeat, held))
+        for name, file in _static_files():
+            app.router.add_get(f"{root}static/{name}", partial(_send, file))
+
+
+def _static_files() -> Iterator[tuple[str, Path]]:
+    folder = Path(__file__).with_name("static")
+    for file in folder.rglob("*.*"):
+        yield file.relative_to(folder).as_posix(), file
+    plotly = find_spec("plotly")  # only its script is needed, so the package is never imported
+    if plotly and plotly.origin:
+        yield "plotly.min.js", Path(plotly.origin).with_name("package_data") / "plotly.min.js"
 
 
 async def _send(file: Path, request: web.Request) -> web.FileResponse:
     return web.FileResponse(file, headers=_HEADERS)
 
 
-async def _show(engine: Engine, name: str, page: Page | None, request: web.Request) -> web.Response:
-    address = _address(request)
-    context: dict[str, Any] = {"address": address, "name": name, "summary": None}
+async def _add_slash(prefix: str, request: web.Request) -> web.Response:
+    """Without it, the browser would resolve relative links against the folder above."""
+    _, _, last_part = prefix.rpartition("/")
+    raise web.HTTPFound(f"./{last_part}/")
+
+
+async def _heartbeat(held: HeldAnswers, request: web.Request) -> web.Response:
+    """Tells a page that the daemon lives, however long its queries take, and keeps that page's answers."""
+    if answers := held.find(request.query.get("shown", "")):
+        answers.paused = request.query.get("paused") == "true"
+    return web.Response(text="ok\n", headers={"Cache-Control": "no-store"})
+
+
+async def _show(held: HeldAnswers, root: str, page: Page, request: web.Request) -> web.Response:
+    address = _address(root, request)
+    answers = held.find(request.headers.get(_REUSE, "")) or held.new(request.headers.get(_REPLACE, ""))
+    asked_before = answers.asked
+    context = _frame(address, page.name) | {"answers_id": answers.id}
     try:
         if address.run:
             check_run_name(address.run)
-        context["listing"] = listing = await engine.list_runs()
-        context["summary"] = next((run for run in listing.runs if run.name == address.run), None)
-        if address.run and not context["summary"] and not listing.notes:
+        listing = await answers.list_runs()
+        summary = next((run for run in listing.runs if run.name == address.run), None)
+        context |= {"listing": listing, "summary": summary}
+        if address.run and not summary and not listing.notes:
             raise NotFoundError(f"there is no run {address.run!r}; this page shows it as soon as its data arrives")
-        return await _reply(name, context | (await page(engine, address) if page else {}))
+        context |= await page.context(answers, address)
     except EXPECTED as error:
         return await _refuse(error, context)
+    return await _reply(page.name, context | {"has_new_data": answers.asked > asked_before})
 
 
-async def _download(engine: Engine, request: web.Request) -> web.StreamResponse:
-    address = _address(request)
+async def _download(engine: Engine, root: str, request: web.Request) -> web.StreamResponse:
+    address = _address(root, request)
     try:
-        return await downloads.send(engine, address, request, _HEADERS)
+        return await downloads.send(Answers(engine), address, request, _HEADERS)
     except EXPECTED as error:
-        return await _refuse(error, {"address": address, "name": "downloads", "summary": None})
+        return await _refuse(error, _frame(address, "downloads") | {"updates": False})
 
 
-def _address(request: web.Request) -> Address:
-    table_only = request.headers.get("Opcollector-Part") == "table"
-    return Address(request.rel_url.raw_path, request.query, request.match_info.get("run", ""), table_only)
+def _address(root: str, request: web.Request) -> Address:
+    path = request.rel_url.raw_path.split("/", root.count("/"))[-1]
+    return Address(path, request.query, request.match_info.get("run", ""), request.host)
+
+
+def _frame(address: Address, name: str) -> dict[str, Any]:
+    """What base.html needs."""
+    return {
+        "address": address,
+        "name": name,
+        "tabs": {path: page for path, page in _OF_A_RUN.items() if page.tab},
+        "listing": None,
+        "summary": None,
+        "answers_id": "",
+        "has_new_data": True,
+        "updates": True,
+    }
 
 
 async def _refuse(error: Exception, context: dict[str, Any]) -> web.Response:
-    return await _reply("error", context | {"message": str(error)}, statuses(error)[1])
+    return await _reply("error", context | {"message": str(error)}, statuses(error).http)
 
 
 async def _reply(template: str, context: dict[str, Any], status: int = 200) -> web.Response:
     text = await asyncio.to_thread(render, template, context)
-    headers = _HEADERS | {"Vary": "Opcollector-Part"}
-    response = web.Response(text=text, status=status, content_type="text/html", headers=headers)
+    response = web.Response(text=text, status=status, content_type="text/html", headers=_HEADERS)
     response.enable_compression()
     return response

@@ -30,12 +30,7 @@ def arrange(rows: Iterable[Any], address: Address, sorts: Sequence[str], *, text
 
     The first of `sorts` is the default. If it is empty, the rows keep their order.
     """
-    columns = dict.fromkeys(sort.removeprefix("-") for sort in sorts if sort)
-    sort = sorts[0]
-    if address.get("sort"):
-        sort = address.choice("sort", [*columns, *(f"-{name}" for name in columns)])
-    if not re.fullmatch(r"[0-9]{0,9}", address.get("page")):
-        raise InputError(f"page: {address.get('page')!r} is not a page's number")
+    sort = _chosen_sort(address, sorts)
     words = address.get("filter").casefold().split()
     everything = list(rows)
 
@@ -44,9 +39,10 @@ def arrange(rows: Iterable[Any], address: Address, sorts: Sequence[str], *, text
         return all(word in found for word in words)
 
     kept = list(filter(matches, everything)) if words else everything
-    kept = _sorted(kept, sort) if sort else kept
+    if sort:
+        kept = _sorted(kept, sort)
     pages = max(1, math.ceil(len(kept) / size))
-    page = min(max(int(address.get("page") or 1), 1), pages)
+    page = min(_chosen_page(address), pages)
     start = (page - 1) * size
     return Table(
         rows=kept[start : start + size],
@@ -57,6 +53,21 @@ def arrange(rows: Iterable[Any], address: Address, sorts: Sequence[str], *, text
         matching=len(kept),
         total=len(everything),
     )
+
+
+def _chosen_sort(address: Address, sorts: Sequence[str]) -> str:
+    if not address.get("sort"):
+        return sorts[0]
+    rising = list(dict.fromkeys(sort.removeprefix("-") for sort in sorts if sort))
+    falling = [f"-{name}" for name in rising]
+    return address.choice("sort", rising + falling)
+
+
+def _chosen_page(address: Address) -> int:
+    text = address.get("page") or "1"
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise InputError(f"page: {text!r} is not a page's number")
+    return max(int(text), 1)
 
 
 def _sorted(rows: Sequence[Any], sort: str) -> list[Any]:

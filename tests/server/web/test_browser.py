@@ -1,10 +1,11 @@
-"""The pages in headless Chromium, against a real daemon. A console error or a dialog fails any test."""
+"""The pages with real traces in headless Chromium. A console error or a dialog fails any test."""
 
 import json
 import re
 from urllib.parse import urlencode
 
 import pytest
+import trustme
 from playwright.sync_api import expect, sync_playwright
 
 from collector import QueryClient
@@ -31,7 +32,7 @@ def browser(outside):
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         chromium = playwright.chromium.launch(executable_path=outside("chromium"), args=FLAGS)
-        yield chromium.new_context(viewport={"width": 1320, "height": 1000})
+        yield chromium.new_context(viewport={"width": 1320, "height": 1000}, ignore_https_errors=True)
 
 
 @pytest.fixture(scope="module")
@@ -102,20 +103,22 @@ def test_every_page_shows_real_data(page, real, run):
     page.goto(real.http)
     follow(page, run, "Findings")
     with QueryClient(real.address) as client:
-        heaviest = client.top(run).rows[0]
-    expect(names(page).first).to_contain_text(heaviest.name[:60])
+        top = client.top(run)
+    heaviest = (top.device.rows or top.rows)[0]
+    expect(names(page).first).to_contain_text(heaviest.name[:30])
     expect(page.locator("#breakdown .stack").first).to_be_visible()
     names(page).first.locator("a").click()
     expect(page.locator("#op h2")).to_contain_text(heaviest.name[:60])
     expect(page.locator("#op-history .point").first).to_be_visible()
     for tab, shown in [
         ("Workers", ".stack"),
+        ("Device time", "#critical-path"),
         ("Flame graph", ".flame a"),
         ("Roofline", "#table tbody tr"),
         ("Diff", "#table tbody tr"),
         ("Downloads", ".download"),
     ]:
-        follow(page, tab, "Self time" if tab == "Diff" else tab)
+        follow(page, tab, {"Diff": "Self time", "Device time": "Critical path"}.get(tab, tab))
         expect(page.locator(shown).first).to_be_visible()
     with page.expect_download() as started:
         page.get_by_role("link", name="Timeline").click()
@@ -130,12 +133,6 @@ def test_straggler_drills_down_to_its_op_and_its_worker(page, real):
     page.mouse.click(*center(page.locator("#spread .point").nth(2)))
     expect(page.get_by_label("Worker", exact=True)).to_have_value("rank-2")
     expect(page.locator("#op h2")).to_have_text("aten::mm")
-
-    page.goto(f"{real.http}/runs/slow_compute")
-    expect(hover_label(page, "heat-map", *point_in(page, "heat-map", 0.55, 0.4))).to_contain_text("rank-1, step 11")
-    page.mouse.down()
-    page.mouse.up()
-    expect(page.locator("#breakdown tr")).to_have_text([re.compile("rank-1")])
 
 
 def test_regression_drills_down_to_its_diff(page, real):
@@ -186,7 +183,7 @@ def test_flame_graph_zooms_and_roofline_leads_to_an_op(page, real):
 def test_a_name_like_a_script_tag_stays_text_in_tables_and_charts(page, shared_daemon, run):
     worker = "<b>w</b>"
     hostile = op(SCRIPT, SCRIPT, 1, flops=10**9, bytes_accessed=10**6)
-    send(shared_daemon, run, [worker, "b", "c"], range(12), ops_ms={hostile: 50}, slow=worker)
+    send(shared_daemon, run, [worker, "b", "c"], range(24), ops_ms={hostile: 50}, slow=worker, since=8)
     base = f"{shared_daemon.http}/runs/{run}"
     for path, place in [
         ("", "#findings"),
@@ -200,10 +197,11 @@ def test_a_name_like_a_script_tag_stays_text_in_tables_and_charts(page, shared_d
         expect(page.locator("main :is(script, img, b), .chart a")).to_have_count(0)
     page.goto(base)
     expect(page.locator("#heat-map .ytick").first).to_have_text(worker)
-    expect(page.locator("#step-time .annotation").first).to_have_text(worker)
+    expect(page.locator("#step-time .annotation").first).to_contain_text(worker)
     expect(hover_label(page, "heat-map", *point_in(page, "heat-map", 0.55, 0.1))).to_contain_text(worker)
     page.goto(f"{base}/roofline")
-    expect(hover_label(page, "roofline", *center(page.locator("#roofline .point")))).to_contain_text(SCRIPT)
+    label = hover_label(page, "roofline", *center(page.locator("#roofline .point")))
+    expect(label).to_contain_text("<script>alert(1)</script>")
 
 
 def test_live_page_keeps_sort_filter_zoom_and_typing(page, shared_daemon, run):
@@ -236,19 +234,36 @@ def test_live_page_keeps_sort_filter_zoom_and_typing(page, shared_daemon, run):
     assert steps_shown(page)[1] >= 29
 
 
-def test_page_waits_for_its_run_and_outlives_a_restart(page, daemon, problems):
-    page.goto(f"{daemon.http}/runs/awaited")
+def test_page_waits_for_its_run(page, shared_daemon, run, problems):
+    page.goto(f"{shared_daemon.http}/runs/{run}")
     expect(page.locator("#error")).to_contain_text("there is no run")
-    send(daemon, "awaited", ranks(2), range(3))
+    send(shared_daemon, run, ranks(2), range(3))
     expect(page.locator("#step-time .point")).to_have_count(3)
-    daemon.kill()
-    expect(page.get_by_role("status")).to_contain_text("does not answer")
-    expect(names(page)).to_have_count(3)
-    daemon.start()
-    send(daemon, "awaited", ranks(2), range(3, 5))
-    expect(page.locator("#step-time .point")).to_have_count(5)
-    expect(page.get_by_role("status")).to_be_empty()
     problems[:] = [problem for problem in problems if "Failed to load resource" not in problem]
+
+
+def test_over_tls_a_login_with_a_write_token_is_asked_for_again(browser, start_daemon, tmp_path):
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "site.pem")
+    tokens = {"OPCOLLECTOR_WRITE_TOKEN": "token-of-writers", "OPCOLLECTOR_READ_TOKEN": "token-of-readers"}
+    daemon = start_daemon("--tls-cert", tmp_path / "site.pem", "--tls-key", tmp_path / "site.pem", env=tokens)
+    page = browser.new_page()
+    typed, realms = iter(tokens.values()), []
+
+    def log_in(event):
+        realms.append(event["authChallenge"]["realm"])
+        login = {"response": "ProvideCredentials", "username": "ada", "password": next(typed)}
+        dialogs.send("Fetch.continueWithAuth", {"requestId": event["requestId"], "authChallengeResponse": login})
+
+    dialogs = browser.new_cdp_session(page)
+    dialogs.on("Fetch.authRequired", log_in)
+    dialogs.on(
+        "Fetch.requestPaused", lambda event: dialogs.send("Fetch.continueRequest", {"requestId": event["requestId"]})
+    )
+    dialogs.send("Fetch.enable", {"handleAuthRequests": True, "patterns": [{"resourceType": "Document"}]})
+    page.goto(daemon.http, timeout=PATIENCE_MS)
+    expect(page.locator("#welcome")).to_contain_text("OPCOLLECTOR_CA_FILE")
+    assert len(realms) == 2 and "log in with a read token" in realms[1]
+    page.close()
 
 
 def test_all_of_a_thousand_workers_are_drawn_and_one_can_be_found(page, shared_daemon, run):

@@ -1,125 +1,130 @@
-// Keeps a page current. The daemon renders all of it from the address; this script fetches that address again and
-// changes only what differs, so that focus, scrolling, open stacks and zoomed charts stay as the reader left them.
-import { addressWith, selecting } from "./address.js";
-import { drawCharts } from "./charts.js";
+// Keeps a page current. The daemon renders all of it from the address, and this script fetches that address again.
+// The daemon holds the answers behind each page for a while, so that it can show the same data in another way.
+import { daemonAddress, here } from "./address.js";
+import { drawCharts } from "./charts/draw.js";
+import { morph } from "./morph.js";
+import { setNotice } from "./notice.js";
 
-const status = document.getElementById("status");
-const pause = document.getElementById("pause");
 // A slow page asks seldom: it keeps the daemon busy for at most about a fifth of the time.
 const REST_PER_WORK = 4;
+const HEARTBEAT_MS = 1500;
+const HEARTBEAT_TIMEOUT_MS = 3000;
+const OVERDUE_MS = 10_000;
+const GIVE_UP_MS = 120_000;
+
+const page = () => document.getElementById("page");
 
 let paused = false;
-let timer, typing, loading;
+let shownSince = new Date();
+let daemonAnswers = true;
+let timer;
+let loading;
 
-function morph(old, fresh) {
-  if (old.nodeName !== fresh.nodeName) return old.replaceWith(fresh);
-  if (old.nodeType !== Node.ELEMENT_NODE) {
-    if (old.data !== fresh.data) old.data = fresh.data;
-    return;
-  }
-  if (old.dataset.chart) {
-    old.dataset.chart = fresh.dataset.chart;
-    return;
-  }
-  if (old.isEqualNode(fresh)) return;
-  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
-    const value = fresh.getAttribute(name);
-    if (name === "open" || value === old.getAttribute(name)) continue;
-    if (value === null) old.removeAttribute(name);
-    else old.setAttribute(name, value);
-  }
-  const named = new Map([...old.children].filter((child) => child.id).map((child) => [child.id, child]));
-  const freshes = [...fresh.childNodes];
-  freshes.forEach((child, place) => {
-    const [here, same] = [old.childNodes[place], named.get(child.id)];
-    if (same && same !== here) old.insertBefore(same, here);
-    if (same || (here && !here.id && !child.id)) morph(same ?? here, child);
-    else old.insertBefore(child, here);
-  });
-  [...old.childNodes].slice(freshes.length).forEach((child) => child.remove());
+const staleBecause = (cause) => `Not up to date: ${cause}. This is the data of ${shownSince.toLocaleTimeString()}.`;
+
+// Shows the present address from the data that is on show. A refusal replaces the page.
+export function showAgain(answers = page().dataset.answers) {
+  return load({ "Opcollector-Reuse": answers }, true);
 }
 
-// `part` is "page" or "table". When the reader `asked`, a refusal replaces the page; else the last good page stays.
-async function load(part, asked) {
+// Shows new data. After a refusal, the last good page stays.
+function update() {
+  return load({ "Opcollector-Replace": page().dataset.answers }, false);
+}
+
+async function load(headers, readerAsked) {
   clearTimeout(timer);
   loading?.abort();
   const { signal } = (loading = new AbortController());
   const started = performance.now();
-  document.body.classList.toggle("busy", asked);
+  const overdue = setTimeout(() => setNotice("reply", staleBecause("the daemon is slow to answer")), OVERDUE_MS);
+  document.body.classList.toggle("busy", readerAsked);
   try {
-    const reply = await fetch(location.origin + location.pathname + location.search, {
-      headers: { "Opcollector-Part": part },
-      signal,
-    });
-    const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
-    const refusal = reply.ok ? "" : (fresh.getElementById("message") ?? fresh.body).textContent;
-    const shown = reply.ok || ((asked || document.getElementById("error")) && fresh.getElementById("page"));
-    status.textContent = shown ? "" : `Not up to date: ${refusal}`;
-    if (shown) {
-      const id = reply.ok ? part : "page";
-      morph(document.getElementById(id), fresh.getElementById(id));
-      drawCharts();
-    }
+    const reply = await fetch(here(), { headers, signal: AbortSignal.any([signal, AbortSignal.timeout(GIVE_UP_MS)]) });
+    show(reply, new DOMParser().parseFromString(await reply.text(), "text/html"), readerAsked);
   } catch (error) {
     if (signal.aborted) return;
-    if (!(error instanceof TypeError)) throw error;
-    status.textContent = "Not up to date: the daemon does not answer";
+    if (!(error instanceof TypeError || error instanceof DOMException)) throw error;
+    setNotice("reply", staleBecause("the daemon does not answer"));
+  } finally {
+    clearTimeout(overdue);
   }
-  if (signal.aborted) return;
   document.body.classList.remove("busy");
   schedule(performance.now() - started);
 }
 
+function show(reply, fresh, readerAsked) {
+  const freshPage = fresh.getElementById("page");
+  const mayShowRefusal = readerAsked || document.getElementById("error");
+  if (!freshPage || !(reply.ok || mayShowRefusal)) {
+    const refusal = fresh.getElementById("message") ?? fresh.querySelector("title") ?? fresh.body;
+    setNotice("reply", staleBecause(refusal.textContent.trim().slice(0, 300)));
+    return;
+  }
+  const isOtherData = freshPage.dataset.answers !== page().dataset.answers;
+  if (isOtherData && freshPage.dataset.hasNewData === "true") shownSince = new Date();
+  morph(page(), freshPage);
+  setNotice("reply", "");
+  if (paused) notePause(page().dataset.hasNewData === "true");
+  drawCharts();
+}
+
 function schedule(workMs) {
-  const restMs = Math.max(1000 * document.getElementById("page").dataset.refreshSeconds, REST_PER_WORK * workMs);
+  const restMs = Math.max(1000 * page().dataset.refreshSeconds, REST_PER_WORK * Math.min(workMs, OVERDUE_MS));
   clearTimeout(timer);
-  timer = setTimeout(() => (paused || document.hidden ? schedule(0) : load("page", false)), restMs);
+  timer = setTimeout(() => (paused || document.hidden ? schedule(0) : update()), restMs);
 }
 
-function submit(form) {
-  history.replaceState(null, "", addressWith(fieldsOf(form)));
-  load(form.dataset.swap || "page", true);
+// A page can take long to make, so whether the daemon lives is asked apart. That also keeps the page's answers.
+async function heartbeat() {
+  const query = new URLSearchParams({ shown: page().dataset.answers, paused });
+  const signal = AbortSignal.timeout(HEARTBEAT_TIMEOUT_MS);
+  const reply = await fetch(daemonAddress(`heartbeat?${query}`), { signal }).catch(() => null);
+  const answered = daemonAnswers;
+  daemonAnswers = reply !== null && reply.status < 500; // a proxy answers 502 in its place
+  setNotice("daemon", daemonAnswers ? "" : staleBecause("the daemon does not answer"));
+  if (daemonAnswers && !answered) (paused ? showAgain : update)();
 }
 
-function fieldsOf(form) {
-  const fields = [...form.querySelectorAll("input:not([type=hidden]), select")];
-  return [...fields.map((field) => [field.name, field.value]), ["page", ""]];
+async function keepBeating() {
+  if (paused || !document.hidden) await heartbeat();
+  setTimeout(keepBeating, HEARTBEAT_MS);
 }
 
-document.addEventListener("click", (event) => {
-  const link = event.target.closest("a[data-swap]");
-  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
-  event.preventDefault();
-  // Only what the link sets is taken from it: it may predate the table's last sorting, or a chart's zoom.
-  const wanted = new URL(link.href).searchParams;
-  const changes = link.dataset.sets.split(" ").map((name) => [name, wanted.get(name)]);
-  history.pushState(null, "", addressWith(changes));
-  load(link.dataset.swap || "page", true);
-});
+function notePause(hasNewData) {
+  const text = hasNewData
+    ? "Paused, but this view needed data that the daemon did not hold, so a part of it is newer."
+    : `Paused. This is the data of ${shownSince.toLocaleTimeString()}.`;
+  setNotice("pause", paused ? text : "");
+  // For coming back from another page.
+  history.replaceState(paused ? { answers: page().dataset.answers, shownSince } : null, "");
+}
 
-document.addEventListener("input", ({ target: { form } }) => {
-  if (!form?.matches("[data-swap]")) return;
-  clearTimeout(typing);
-  typing = setTimeout(() => submit(form), 200);
-});
+export function setPaused(value) {
+  paused = value;
+  const button = document.getElementById("pause");
+  button.setAttribute("aria-pressed", paused);
+  button.textContent = paused ? "Resume updates" : "Pause updates";
+  notePause(false);
+  if (!paused) return update();
+  loading?.abort();
+  document.body.classList.remove("busy");
+}
 
-document.addEventListener("submit", (event) => {
-  const form = event.target;
-  event.preventDefault();
-  clearTimeout(typing);
-  if (form.matches("[data-swap]")) return submit(form);
-  location.assign(selecting(fieldsOf(form)));
-});
+export const isPaused = () => paused;
 
-addEventListener("popstate", () => location.reload());
-
-pause.hidden = false;
-pause.addEventListener("click", () => {
-  paused = !paused;
-  pause.setAttribute("aria-pressed", paused);
-  pause.textContent = paused ? "Resume updates" : "Pause updates";
-  if (!paused) load("page", false);
-});
-
-schedule(performance.getEntriesByType("navigation")[0]?.responseEnd ?? 0);
-drawCharts();
+export function start() {
+  const [navigation] = performance.getEntriesByType("navigation");
+  const left = navigation?.type === "back_forward" && history.state;
+  if (left) {
+    shownSince = left.shownSince;
+    setPaused(true);
+    showAgain(left.answers);
+  } else {
+    history.replaceState(null, "");
+    schedule(navigation?.responseEnd ?? 0);
+    drawCharts();
+  }
+  setTimeout(keepBeating, HEARTBEAT_MS);
+  document.addEventListener("visibilitychange", () => document.hidden || paused || update());
+}

@@ -1,0 +1,146 @@
+"""The findings as a page shows them: each with links to its evidence, and those outside the selection apart."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from collector.model.selection import selects_steps
+from collector.model.units import safe
+from collector.proto.v1.findings_pb2 import DiagnoseRequest, DiagnoseResponse, Finding
+from collector.proto.v1.query_pb2 import Coverage, Selector
+from collector.queries.diagnose import DIAGNOSE
+from collector.server.web.address import NO_SELECTION, Address, of_all_steps, without
+from collector.server.web.answers import Answers
+
+STOPS_THE_RUN = ("hang", "died")
+
+_CHANGES_OVER_TIME = ("regression", "drift")
+_OF_THE_DEVICE = ("launch", "sync", "link")
+_MOST_WORKER_CHARACTERS = 1500  # a server refuses a long address
+
+
+class Link(NamedTuple):
+    text: str
+    href: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`inside` is what `opcollector diagnose --all` gives for the selection."""
+
+    response: DiagnoseResponse
+    inside: Sequence[Finding]
+    of_other_workers: Sequence[Finding]
+    of_other_steps: Sequence[Finding]
+
+    def not_judged(self) -> dict[str, list[str]]:
+        """The kinds of finding, by reason."""
+        kinds: dict[str, list[str]] = {}
+        for one in self.response.not_judged:
+            kinds.setdefault(one.reason, []).append(one.kind)
+        return kinds
+
+    def marks(self) -> list[dict[str, Any]]:
+        """For the step chart. `last` is None while a finding is open."""
+        return [
+            {
+                "first": finding.since_step,
+                "last": finding.until_step if finding.HasField("until_step") else None,
+                "label": safe(_label(finding)),
+            }
+            for finding in (*self.inside, *self.of_other_workers)
+            if finding.HasField("since_step") and finding.kind != "bottleneck"
+        ]
+
+
+async def diagnose(answers: Answers, address: Address, selected: Collection[str]) -> Diagnosis:
+    """A worker that only waits has no finding of its own, so those of the workers that are not `selected` stay."""
+
+    async def ask(selector: Selector) -> DiagnoseResponse:
+        return await answers.ask(DIAGNOSE, DiagnoseRequest(run=address.run, selector=selector, all=True))
+
+    of_all_workers = without(address.selector(), "workers")
+    response = await ask(of_all_workers)
+    inside: list[Finding] = []
+    of_other_workers: list[Finding] = []
+    for finding in response.findings:
+        is_of_others = address.all("worker") and finding.workers and set(finding.workers).isdisjoint(selected)
+        (of_other_workers if is_of_others else inside).append(finding)
+
+    of_other_steps = []
+    if selects_steps(of_all_workers):
+        of_run = await ask(of_all_steps(of_all_workers))
+        of_other_steps = [finding for finding in of_run.findings if not _is_in(finding, response)]
+    return Diagnosis(response, inside, of_other_workers, of_other_steps)
+
+
+def links_of(finding: Finding, address: Address, *, has_ops: bool) -> list[Link]:
+    """All of them select the finding's own workers and steps, whatever the page has selected."""
+    workers = _as_many_as_fit(finding.workers)
+    if finding.kind in STOPS_THE_RUN:
+        of_workers = NO_SELECTION | {"worker": workers}
+        return [
+            Link("Evidence: who waits for whom, and the stacks", address.to("waits", **of_workers)),
+            Link("Phases and memory until then", address.to("phases", **of_workers)),
+        ]
+
+    steps = _steps_of(finding)
+    own: dict[str, Any] = NO_SELECTION | {"worker": workers, "steps": steps}
+    vital = finding.evidence.vital or ("own_ns" if workers else "step_ns")
+    text = "Evidence" if len(workers) == len(finding.workers) else f"Evidence, for the first {len(workers)} workers"
+    links = [Link(text, address.to("vital", **own, name=vital))]
+
+    has_before = finding.kind in _CHANGES_OVER_TIME and finding.since_step > 0
+    if finding.op:
+        # The op's page sets these workers against the others, so it selects all.
+        of_all: dict[str, Any] = own | {"worker": "", "mark": workers}
+        links.append(Link(finding.op, address.to_op("type", finding.op, **of_all)))
+    if finding.line and finding.cause != "op":
+        against = "before" if has_before else "peers" if workers else ""
+        links.append(Link("Stack samples", address.to("stacks", **own, against=against)))
+
+    if finding.cause in _OF_THE_DEVICE:
+        links.append(Link("Device time", address.to("device", **own)))
+
+    whole_run = address.without_selection()
+    if has_ops and has_before:
+        before = own | {"steps": f":{finding.since_step - 1}"}
+        links.append(Link("Compare before and after", whole_run.to_diff(before, own)))
+    elif has_ops and workers and finding.evidence.peers:
+        peer = finding.evidence.peers[0]
+        links.append(Link(f"Compare with {peer}", whole_run.to_diff(own | {"worker": peer}, own)))
+    return links
+
+
+def _steps_of(finding: Finding) -> str:
+    first = finding.since_step if finding.HasField("since_step") else ""
+    last = finding.until_step if finding.HasField("until_step") else ""
+    return "" if first == last == "" else f"{first}:{last}"
+
+
+def _as_many_as_fit(workers: Sequence[str]) -> list[str]:
+    fitting: list[str] = []
+    characters = 0
+    for name in workers:
+        characters += len("&worker=") + len(name)
+        if fitting and characters > _MOST_WORKER_CHARACTERS:
+            break
+        fitting.append(name)
+    return fitting
+
+
+def _is_in(finding: Finding, response: DiagnoseResponse) -> bool:
+    """Whether a finding of the whole run is also among those of some of its steps."""
+    is_alike = any(one.kind == finding.kind and one.workers == finding.workers for one in response.findings)
+    return is_alike and _overlaps(finding, response.coverage)
+
+
+def _overlaps(finding: Finding, coverage: Coverage) -> bool:
+    ended_before = finding.HasField("until_step") and finding.until_step < coverage.first_step
+    began_after = finding.kind not in STOPS_THE_RUN and finding.since_step > coverage.last_step
+    return not (ended_before or began_after)
+
+
+def _label(finding: Finding) -> str:
+    label = f"{finding.kind} {finding.workers[0]}" if len(finding.workers) == 1 else finding.kind
+    return f"{label}, ended" if finding.HasField("until_step") else label

@@ -1,0 +1,1 @@
+"""A module for each page. It asks its questions, and returns what the template of the same name shows."""

@@ -1,0 +1,147 @@
+"""A run's first page: the findings, step times, the heat map, the breakdown and the top ops."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from collector.analysis.diagnosis.steps.arrays import highest
+from collector.analysis.goodput.split import PARTS
+from collector.model.profile import Profile
+from collector.model.text import natural_order
+from collector.proto.v1.goodput_pb2 import GoodputRequest
+from collector.proto.v1.query_pb2 import Coverage, TopRequest
+from collector.queries.goodput import GOODPUT
+from collector.queries.top import TOP
+from collector.server.engine import in_thread
+from collector.server.web.absence import STEPS_ONLY, why_no_ops
+from collector.server.web.address import Address, without
+from collector.server.web.answers import Answers
+from collector.server.web.charts import lines
+from collector.server.web.charts.heat_map import HeatMap
+from collector.server.web.charts.thinning import coverage_of
+from collector.server.web.findings import diagnose, links_of
+from collector.server.web.pages.workers import breakdown_of
+from collector.server.web.step_selection import SelectedRows
+from collector.server.web.table import arrange
+
+_HEAT_MAP_ROWS = 24
+_BREAKDOWN_WORKERS = 8
+_GROUPINGS = {"type": TopRequest.BY_TYPE, "op": TopRequest.BY_OP}
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """`heat_maps` are by measure, the default first."""
+
+    workers: Sequence[str]
+    step_time: Sequence[lines.Series]
+    heat_maps: dict[str, HeatMap]
+    coverage: Coverage
+
+
+async def page(answers: Answers, address: Address) -> dict[str, Any]:
+    top_ops = await _top_ops(answers, address)
+    selector = address.selector()
+    steps = await answers.compute(
+        _steps, address.run, without(selector, "workers"), STEPS_ONLY, tuple(selector.workers)
+    )
+    diagnosis = await diagnose(answers, address, steps.workers)
+    at_fault = [name for finding in diagnosis.inside if not finding.HasField("until_step") for name in finding.workers]
+    ranked = _ranked(steps, at_fault)
+    in_breakdown = _slowest_and_typical(ranked)
+    return {
+        "diagnosis": diagnosis,
+        "links_of": partial(links_of, address=address),
+        "at_fault": set(at_fault),
+        "workers": len(ranked),
+        "step_time": {
+            "unit": "ns",
+            "series": steps.step_time,
+            "top": lines.usual_top(steps.step_time),
+            "marks": diagnosis.marks(),
+        },
+        "steps_coverage": steps.coverage,
+        **await in_thread(lambda: _heat_map(address, steps, ranked)),
+        **await _goodput(answers, address),
+        "breakdown_workers": in_breakdown,
+        **await breakdown_of(answers, address, in_breakdown),
+        **top_ops,
+    }
+
+
+def _steps(profile: Profile, patterns: Sequence[str]) -> _Steps:
+    rows = SelectedRows.of(profile, patterns)
+    table = rows.table
+    heat_maps = {}
+    if len(table) and len(table.workers) > 1:
+        heat_maps = {"own": HeatMap.of(table, table.own_ns), "step": HeatMap.of(table, table.step_ns)}
+
+    has_steps = ~np.isnan(highest(table.step_ns[rows.mask], axis=0))
+    coverage = coverage_of(table.take(has_steps), profile.partial)
+    if heat_maps and not table.has_waits:
+        coverage.notes.append("no wait for other workers is known, so a worker's own time is its whole step")
+    return _Steps(rows.workers(), lines.step_time(table, table.step_ns[rows.mask]), heat_maps, coverage)
+
+
+def _ranked(steps: _Steps, at_fault: Sequence[str]) -> list[str]:
+    """The selected workers: those at fault, and then the slowest."""
+    by_time = steps.heat_maps["own"].slowest_first() if steps.heat_maps else steps.workers
+    selected = set(steps.workers)
+    return [name for name in dict.fromkeys([*at_fault, *by_time]) if name in selected]
+
+
+def _slowest_and_typical(ranked: Sequence[str]) -> list[str]:
+    if len(ranked) <= _BREAKDOWN_WORKERS:
+        return sorted(ranked, key=natural_order)
+    slowest, others = ranked[: _BREAKDOWN_WORKERS - 1], ranked[_BREAKDOWN_WORKERS - 1 :]
+    return [*slowest, others[len(others) // 2]]
+
+
+def _heat_map(address: Address, steps: _Steps, ranked: Sequence[str]) -> dict[str, Any]:
+    measure = address.choice("heat", ("own", "step"))
+    rows = address.choice("rows", ("slowest", "all"))
+    shown = steps.workers if rows == "all" or len(ranked) <= _HEAT_MAP_ROWS else ranked[:_HEAT_MAP_ROWS]
+    return {
+        "measure": measure,
+        "rows": rows,
+        "heat_map_rows": _HEAT_MAP_ROWS,
+        "has_heat_map": bool(steps.heat_maps and steps.step_time),
+        "heat_map": steps.heat_maps[measure].chart(shown) if steps.heat_maps else None,
+    }
+
+
+async def _goodput(answers: Answers, address: Address) -> dict[str, Any]:
+    goodput = await answers.ask(GOODPUT, GoodputRequest(run=address.run, selector=address.selector()))
+    return {
+        "goodput": goodput,
+        "goodput_headline": GOODPUT.headline(goodput),
+        "goodput_notes": list(GOODPUT.notes(goodput)),
+        "goodput_parts": {part.name: part.time_ns for part in goodput.parts},
+        "goodput_colors": {name: name for name in PARTS},
+        "goodput_meanings": PARTS,
+    }
+
+
+async def _top_ops(answers: Answers, address: Address) -> dict[str, Any]:
+    """Both groupings are asked for, so that a paused page can switch between them."""
+    by = address.choice("by", tuple(_GROUPINGS))
+    selector = address.selector()
+    tops = {
+        name: await answers.ask(TOP, TopRequest(run=address.run, selector=selector, by=grouping))
+        for name, grouping in _GROUPINGS.items()
+    }
+    top = tops[by]
+    side = address.choice("side", ("device", "host")) if top.HasField("device") else ""
+    rows = getattr(top, side).rows if side else top.rows
+    sorts = ("-self_ns", "share", "total_ns", "count", "name", "kind")
+    return {
+        "by": by,
+        "side": side,
+        "table": await in_thread(lambda: arrange(rows, address, sorts, text=("name", "type", "kind"), size=20)),
+        "largest_share": max((row.share for row in rows), default=0),
+        "ops_coverage": top.coverage,
+        "no_ops": "" if top.rows else await why_no_ops(answers, address.run, selector, top.coverage),
+    }

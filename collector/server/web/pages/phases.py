@@ -1,0 +1,144 @@
+"""What a step's time goes to, over steps and across workers; and memory over steps."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from collector.analysis.diagnosis.steps.arrays import Values, highest, means
+from collector.analysis.diagnosis.steps.table import StepTable
+from collector.model.profile import Profile
+from collector.model.units import safe
+from collector.model.vitals import PHASES, USER_PHASE_PREFIX
+from collector.server.web.absence import STEPS_ONLY
+from collector.server.web.address import Address
+from collector.server.web.answers import Answers
+from collector.server.web.charts import lines
+from collector.server.web.charts.thinning import Groups, coverage_of, listed
+from collector.server.web.table import arrange
+
+_REST = "in no phase"
+_OWN_PHASE_COLORS = ("own-1", "own-2", "own-3")
+_MOST_LIMIT_ABOVE_USE = 4
+
+# The vitals of each chart, with their names and colors; and the vital that limits them.
+_MEMORY = {
+    "host": ({"rss_bytes": ("resident", "compute")}, "memory_limit_bytes"),
+    "device": (
+        {
+            "device_reserved_bytes": ("reserved", "collective"),
+            "device_peak_bytes": ("peak", "input"),
+            "device_allocated_bytes": ("allocated", "compute"),
+        },
+        "device_limit_bytes",
+    ),
+}
+
+
+async def page(answers: Answers, address: Address) -> dict[str, Any]:
+    context = await answers.compute(_describe, address.run, address.selector(), STEPS_ONLY)
+    sorts = ("worker", "step_ns", "own_ns", "wait_ns")
+    return context | {"table": arrange(context["by_worker"], address, sorts, text=("worker",), size=25)}
+
+
+def _describe(profile: Profile) -> dict[str, Any]:
+    table = StepTable.of(profile)
+    coverage = coverage_of(table, profile.partial)
+    coverage.notes.extend(profile.notes)
+    phases = _phases(table)
+    colors = _colors(phases)
+    has_phases = ~np.isnan(list(phases.values())).all(axis=0) if phases else np.zeros(table.cells.shape, bool)
+    # Steps that ran with the measuring switched off have only the user's own phases.
+    counts = has_phases & ~(table.vital("unwatched") > 0)
+    step_ns = np.where(counts, table.step_ns, np.nan)
+    phases = {name: np.where(counts, time_ns, np.nan) for name, time_ns in phases.items()}
+    return {
+        "coverage": coverage,
+        "colors": colors,
+        "steps_with_phases": int(table.steps[counts.any(axis=0)].sum()),
+        "over_steps": _over_steps(table, step_ns, phases, colors) if counts.any() else None,
+        "by_worker": _by_worker(table, step_ns, phases),
+        "memory": {side: chart for side, vitals in _MEMORY.items() if (chart := _memory(table, *vitals))},
+    }
+
+
+def _phases(table: StepTable) -> dict[str, Values]:
+    """Those that are known of any step. A user's own go by their vitals' names, less the prefix."""
+    phases = {phase: table.phase_ns(phase) for phase in PHASES}
+    for vital in sorted(table.rows.vitals):
+        if vital.startswith(USER_PHASE_PREFIX):
+            phases[vital.removeprefix(USER_PHASE_PREFIX).removesuffix("_ns")] = table.vital(vital)
+    return {name: time_ns for name, time_ns in phases.items() if (time_ns > 0).any()}
+
+
+def _colors(phases: Mapping[str, Values]) -> dict[str, str]:
+    own = [name for name in phases if name not in PHASES]
+    colors = {name: _OWN_PHASE_COLORS[place % len(_OWN_PHASE_COLORS)] for place, name in enumerate(own)}
+    return {name: colors.get(name, name) for name in phases} | {_REST: "idle"}
+
+
+def _with_rest(step_ns: Values, phases: Mapping[str, Values]) -> dict[str, Values]:
+    known = {name: np.nan_to_num(time_ns) for name, time_ns in phases.items()}
+    return known | {_REST: np.maximum(step_ns - sum(known.values()), 0)}
+
+
+def _over_steps(
+    table: StepTable, step_ns: Values, phases: Mapping[str, Values], colors: Mapping[str, str]
+) -> dict[str, Any]:
+    """Means, since those add up."""
+    known = ~np.isnan(step_ns).all(axis=0)
+    groups = Groups.of(table.first_step[known], table.last_step[known])
+
+    def thinned(time_ns: Values) -> Values:
+        return groups.means(means(time_ns[:, known], axis=0), table.steps[known])
+
+    parts = _with_rest(thinned(step_ns), {name: thinned(time_ns) for name, time_ns in phases.items()})
+    return {
+        "first": groups.first,
+        "last": groups.last,
+        "top": lines.usual_top([{"values": listed(thinned(step_ns))}]),
+        "parts": [{"name": safe(name), "color": colors[name], "values": listed(part)} for name, part in parts.items()],
+    }
+
+
+def _by_worker(table: StepTable, step_ns: Values, phases: Mapping[str, Values]) -> list[SimpleNamespace]:
+    if not phases:
+        return []
+    all_columns = Groups.of(table.first_step, table.last_step, most=1)
+
+    def mean(time_ns: Values) -> Values:
+        return all_columns.means(time_ns, table.steps)[:, 0]
+
+    mean_step_ns = mean(step_ns)
+    mean_phases = {name: mean(time_ns) for name, time_ns in phases.items()}
+    wait_ns = mean_phases.get("wait", np.full(len(table.workers), np.nan))
+    parts = _with_rest(mean_step_ns, mean_phases)
+    return [
+        SimpleNamespace(
+            worker=table.workers[row],
+            step_ns=mean_step_ns[row],
+            wait_ns=None if np.isnan(wait_ns[row]) else wait_ns[row],
+            own_ns=None if np.isnan(wait_ns[row]) else mean_step_ns[row] - wait_ns[row],
+            parts={name: part[row] for name, part in parts.items()},
+        )
+        for row in np.flatnonzero(~np.isnan(mean_step_ns))
+    ]
+
+
+def _memory(table: StepTable, vitals: Mapping[str, tuple[str, str]], limit_vital: str) -> dict[str, Any] | None:
+    drawn = [lines.series_of(table, table.vital(vital), name, color) for vital, (name, color) in vitals.items()]
+    series = [one for one in drawn if one]
+    if not series:
+        return None
+    most = max(max(one["high"]) for one in series)
+    limits = highest(table.vital(limit_vital), axis=1)
+    limit = float(np.nanmin(limits)) if (limits > 0).any() else None
+    is_in_reach = limit is not None and limit <= _MOST_LIMIT_ABOVE_USE * most
+    return {
+        "unit": "bytes",
+        "series": series,
+        "most": most,
+        "limit": limit,
+        "top": max(most, limit or 0) if is_in_reach else most,
+    }

@@ -1,0 +1,55 @@
+// The script of every page. It makes links and forms that are marked data-in-place change the page without leaving it.
+import { addressWith, replaceAddress, selecting } from "./address.js";
+import { isPaused, setPaused, showAgain, start } from "./live.js";
+
+const TYPING_MS = 200;
+let typing;
+
+function fieldsOf(form) {
+  const fields = [...form.querySelectorAll("input:not([type=hidden]), select")];
+  return [...fields.map((field) => [field.name, field.value]), ["page", ""]];
+}
+
+function submitInPlace(form) {
+  replaceAddress(addressWith(fieldsOf(form)));
+  showAgain();
+}
+
+// An update leaves what the reader has typed or chosen, but going back must not.
+function resetForms() {
+  for (const form of document.querySelectorAll("form[data-in-place]")) form.reset();
+}
+
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a[data-in-place]");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  if (link.hasAttribute("aria-disabled")) return;
+  // Only what the link sets is taken from it, since it may be older than a chart's zoom.
+  const wanted = new URL(link.href).searchParams;
+  const changes = link.dataset.inPlace.split(" ").map((name) => [name, wanted.get(name)]);
+  history.pushState(history.state, "", addressWith(changes));
+  showAgain();
+});
+
+document.addEventListener("input", ({ target: { form } }) => {
+  if (!form?.matches("[data-in-place]")) return;
+  clearTimeout(typing);
+  typing = setTimeout(() => submitInPlace(form), TYPING_MS);
+});
+
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  event.preventDefault();
+  clearTimeout(typing);
+  if (form.matches("[data-in-place]")) submitInPlace(form);
+  else location.assign(selecting(fieldsOf(form)));
+});
+
+addEventListener("popstate", () => showAgain().then(resetForms));
+
+const pause = document.getElementById("pause");
+pause.hidden = false;
+pause.addEventListener("click", () => setPaused(!isPaused()));
+
+start();
