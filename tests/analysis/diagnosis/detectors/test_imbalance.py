@@ -1,0 +1,32 @@
+import pytest
+
+from collector.analysis.diagnosis.findings import FindingKind
+from tests.analysis.diagnosis.live_runs import EXTRA_OPS, RUNQUEUE, LiveRun
+
+
+def uneven(workers, since, activity=EXTRA_OPS, most_ms=70):
+    run = LiveRun(workers, since + 100)
+    return run.add(activity, run.rng.uniform(0, most_ms, (workers, 100)), steps=slice(since, None))
+
+
+@pytest.mark.parametrize(("workers", "since"), [(3, 0), (4, 60), (32, 25)])
+def test_uneven_work_is_one_finding_that_accuses_nobody(workers, since):
+    run = uneven(workers, since)
+    assert {one.kind for until in range(since + 5, since + 51, 5) for one in run.findings(until)} == {
+        FindingKind.IMBALANCE
+    }
+    (found,) = run.findings()
+    assert (found.workers, found.since_step) == ((), pytest.approx(since, abs=5))
+    assert found.line == EXTRA_OPS.line
+
+    # The highest of n uniform draws is at n / (n + 1) of their range, and their mean at a half.
+    slowest_ms = 70 * workers / (workers + 1)
+    assert found.share == pytest.approx((slowest_ms - 35) / (100 + slowest_ms), rel=0.2)
+
+
+def test_taking_turns_at_a_cpu_is_no_uneven_work():
+    assert uneven(4, 0, RUNQUEUE, most_ms=50).findings() == []
+
+
+def test_the_slowest_of_very_many_is_no_imbalance():
+    assert LiveRun(500, 40, noise=0.03).findings() == []

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+from collector.analysis.diagnosis.findings import FindingKind
+from tests.analysis.diagnosis.live_runs import MIB, LiveRun
+
+STEPS = np.arange(300)
+
+
+def with_growth(mib, workers=1, vital="rss_bytes"):
+    run = LiveRun(4, len(STEPS))
+    run.vitals[vital] = run.vitals["rss_bytes"].astype(float)
+    run.vitals[vital][workers] += mib * MIB
+    return run
+
+
+@pytest.mark.parametrize("vital", ["rss_bytes", "device_allocated_bytes"])
+def test_a_leak_is_found_within_50_steps(vital):
+    run = with_growth(np.maximum(STEPS - 70, 0), vital=vital)
+    for until in (120, 300):
+        (found,) = run.findings(until)
+        assert (found.kind, found.workers, found.share) == (FindingKind.LEAK, ("rank-1",), 0)
+        assert (found.evidence.vital, found.since_step) == (vital, pytest.approx(70, abs=3))
+
+
+def test_it_says_when_the_limit_will_be_reached():
+    run = with_growth(2 * STEPS, slice(None))
+    run.vitals["memory_limit_bytes"] = 2100 * MIB  # 500 steps of 0.1 s from now
+    (found,) = run.findings()
+    assert found.workers == ()
+    assert float(found.sentence.removesuffix(" s.").split()[-1]) == pytest.approx(50, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "mib",
+    [
+        pytest.param(400 * (1 - np.exp(-STEPS / 20)), id="a cache fills up"),
+        pytest.param(300 * (STEPS >= 100), id="one allocation"),
+        pytest.param(3 * (STEPS % 20), id="it is freed again"),
+        pytest.param(STEPS / 100, id="too slow to matter"),
+    ],
+)
+def test_is_no_leak(mib):
+    run = with_growth(mib)
+    assert [until for until in range(40, 300, 20) if run.findings(until)] == []

@@ -1,0 +1,38 @@
+import pytest
+
+from collector.analysis.diagnosis.findings import FindingKind
+from tests.analysis.diagnosis.live_runs import EXTRA_OPS, PYTHON, LiveRun
+
+
+def found_in(run):
+    return [(one.kind, one.workers) for one in run.findings()]
+
+
+def test_the_share_of_a_long_stage_is_what_an_even_split_gains():
+    run = LiveRun(8, 40, stages=4).add(EXTRA_OPS, 60, workers=[6, 7])
+    even = LiveRun(8, 40, stages=4).add(EXTRA_OPS, 15)
+    gain = 1 - even.profile().steps["duration_ns"].sum() / run.profile().steps["duration_ns"].sum()
+    assert found_in(run) == [(FindingKind.STAGE, ("rank-6", "rank-7"))]
+    assert run.findings()[0].share == pytest.approx(gain, rel=0.1)
+
+
+def test_a_worker_is_compared_within_its_stage():
+    run = LiveRun(8, 60, stages=2).add(EXTRA_OPS, 50, workers=slice(4, None)).add(PYTHON, 30, workers=1)
+    assert found_in(run) == [
+        (FindingKind.STAGE, ("rank-4", "rank-5", "rank-6", "rank-7")),
+        (FindingKind.STRAGGLER, ("rank-1",)),
+    ]
+
+
+def test_a_slow_worker_does_not_make_its_stage_long():
+    assert found_in(LiveRun(4, 60, stages=2).add(PYTHON, 50, workers=3)) == [(FindingKind.STRAGGLER, ("rank-3",))]
+
+
+def test_the_only_worker_of_a_stage_that_turns_slow_is_a_straggler_from_the_first():
+    run = LiveRun(3, 100, stages=3).add(PYTHON, 40, workers=1, steps=slice(50, None))
+    found = [[(one.kind, one.workers) for one in run.findings(until)] for until in (57, 70, 100)]
+    assert found == [[(FindingKind.STRAGGLER, ("rank-1",))]] * 3
+
+
+def test_even_stages_are_no_finding():
+    assert found_in(LiveRun(8, 100, stages=4).with_routine()) == []

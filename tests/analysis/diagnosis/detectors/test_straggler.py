@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+
+from collector.analysis.diagnosis.diagnose import diagnose, wants_capture
+from collector.analysis.diagnosis.findings import Cause, FindingKind
+from collector.analysis.diagnosis.job import Job
+from tests.analysis.diagnosis.live_runs import EXTRA_OPS, GC, INPUT, MS, PYTHON, RUNQUEUE, SLEEP, LiveRun
+from tests.analysis.diagnosis.runs import run_with
+
+
+@pytest.mark.parametrize(("workers", "since", "ms"), [(2, 0, 15), (3, 37, 60), (16, 90, 14)])
+@pytest.mark.parametrize(
+    ("activity", "cause"),
+    [
+        (EXTRA_OPS, Cause.OP),
+        (PYTHON, Cause.PYTHON),
+        (SLEEP, Cause.PYTHON),
+        (INPUT, Cause.INPUT),
+        (GC, Cause.GC),
+        (RUNQUEUE, Cause.CONTENTION),
+    ],
+)
+def test_names_the_worker_the_step_the_cause_and_the_line_within_50_steps(workers, since, ms, activity, cause):
+    run = LiveRun(workers, since + 50).with_routine().add(activity, ms, workers=1, steps=slice(since, None))
+    (found,) = run.findings()
+    assert (found.kind, found.workers, found.cause) == (FindingKind.STRAGGLER, ("rank-1",), cause)
+    assert (found.hosts, found.is_open) == (("host-0",), True)
+    assert found.line == ("" if cause is Cause.CONTENTION else activity.line)
+    assert found.since_step == pytest.approx(since, abs=5)
+    assert found.evidence.excess_ns == pytest.approx(ms * MS, rel=0.15)
+
+
+@pytest.mark.parametrize("ms", [12, 40, 150])
+def test_the_share_is_what_the_same_run_gains_without_the_fault(ms):
+    healthy_ns = LiveRun(8, 100).profile().steps["duration_ns"].sum()
+    run = LiveRun(8, 100).add(PYTHON, ms, workers=5)
+    assert run.findings()[0].share == pytest.approx(1 - healthy_ns / run.profile().steps["duration_ns"].sum(), rel=0.05)
+
+
+def test_shares_add_up_where_one_straggler_masks_another():
+    run = LiveRun(noise=0).add(PYTHON, 100, workers=0).add(INPUT, 60, workers=1)
+    assert [(one.workers, round(one.share, 2)) for one in run.findings()] == [(("rank-1",), 0.3), (("rank-0",), 0.2)]
+
+
+def test_it_is_never_taken_for_the_regression_or_the_stalls_that_it_causes():
+    run = LiveRun(4, 130).with_routine().crowded().add(PYTHON, 40, workers=2, steps=slice(70, None))
+    found = {(one.kind, one.workers) for until in range(70, 130, 2) for one in run.findings(until)}
+    assert found == {(FindingKind.STRAGGLER, ("rank-2",))}
+
+
+def test_the_workers_of_one_slow_host_are_one_finding():
+    (found,) = LiveRun(32).add(INPUT, 30, workers=slice(8, 16), steps=slice(60, None)).findings()
+    assert (found.workers, found.hosts) == (tuple(f"rank-{rank}" for rank in range(8, 16)), ("host-1",))
+
+
+def test_each_spell_has_its_first_and_last_step():
+    run = LiveRun(4, 400).add(INPUT, 30, workers=3, steps=slice(50, 120))
+    findings = run.add(INPUT, 30, workers=3, steps=slice(300, None)).findings()
+    assert [(one.since_step, one.until_step) for one in findings] == [(300, None), (50, 119)]
+
+
+def test_a_small_lasting_excess_does_not_hide_a_large_new_one():
+    run = LiveRun(4, 500, noise=0.01).add(SLEEP, 7, workers=1).add(INPUT, 80, workers=1, steps=slice(460, None))
+    assert [(one.cause, one.since_step) for one in run.findings()] == [(Cause.INPUT, 460)]
+
+
+@pytest.mark.parametrize("budget", [None, 2000])
+def test_the_first_step_is_known_however_long_ago(budget):
+    (found,) = LiveRun(8, 2000).add(PYTHON, 20, workers=6, steps=slice(40, None)).findings(budget=budget)
+    assert found.since_step == pytest.approx(40, abs=2 if budget else 0)
+
+
+def test_a_worker_that_creeps_is_slow_since_it_began_to():
+    (found,) = LiveRun(4, 400).add(PYTHON, np.arange(300) / 8, workers=1, steps=slice(100, None)).findings()
+    assert (found.workers, found.since_step) == (("rank-1",), pytest.approx(100, abs=15))
+
+
+def test_a_gpu_is_judged_by_its_own_clock_and_may_be_throttled():
+    run = LiveRun(4, 60)
+    is_slow = (np.arange(4) == 2)[:, None]
+    run.vitals |= {
+        "device_step_ns": 130 * MS,
+        "device_wait_ns": np.where(is_slow, 2, 32) * MS,
+        "device_clock_mhz": np.where(is_slow, 1400, 1980),
+        "device_throttled": 1,
+    }
+    (found,) = run.findings()
+    assert (found.workers, found.cause) == (("rank-2",), Cause.THROTTLED)
+    assert "1,400 MHz, against 1,980 MHz" in found.sentence
+
+
+@pytest.mark.parametrize(("activity", "wanted"), [(EXTRA_OPS, True), (INPUT, False)])
+def test_a_capture_is_wanted_only_where_ops_would_add_something(activity, wanted):
+    assert wants_capture(LiveRun(4, 40).add(activity, 30, workers=0).findings()[0]) is wanted
+
+
+def test_without_waits_it_does_not_say_that_all_is_well():
+    verdict = diagnose(Job(run_with(profiled=lambda _: False)))
+    assert any(one.kind is FindingKind.STRAGGLER and "wait" in one.reason for one in verdict.not_judged)

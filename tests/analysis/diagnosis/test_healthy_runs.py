@@ -1,0 +1,20 @@
+"""Whenever a healthy run is asked, it has no finding but a bottleneck."""
+
+import pytest
+
+from tests.analysis.diagnosis.live_runs import LiveRun
+
+
+@pytest.mark.parametrize(
+    ("workers", "stages", "noise", "is_crowded"),
+    [(1, 1, 0.05, True), (2, 1, 0.03, True), (4, 2, 0.02, True), (8, 1, 0.04, False)],
+)
+def test_stays_quiet_with_warm_up_logging_and_evaluation(workers, stages, noise, is_crowded):
+    run = LiveRun(workers, 600, noise=noise, stages=stages).with_routine()
+    if is_crowded:
+        run.crowded()
+    assert [one.sentence for until in (*range(1, 60, 5), *range(60, 600, 45)) for one in run.findings(until)] == []
+
+
+def test_old_steps_in_windows_raise_nothing():
+    assert LiveRun(16, 1500).with_routine().crowded().findings(budget=3000) == []
