@@ -35,6 +35,7 @@ VITALS = (
     Vital("startup_ns", Summary.SUM, "In a process's first step: the time from the process's start to the step's."),
     Vital("gc_ns", Summary.SUM, "Pauses for Python's garbage collection."),
     Vital("cpu_ns", Summary.SUM, "CPU time of the thread that runs the steps."),
+    Vital("python_ns", Summary.SUM, "Time in which the job held the GIL. It is sampled, so only a mean tells."),
     Vital("runqueue_ns", Summary.SUM, "Time for which that thread wanted a CPU and got none."),
     Vital("unwatched", Summary.SUM, "1 in a step that ran with the layers off, to show what they cost."),
     Vital("rss_bytes", Summary.MAX, "Resident memory at the step's end."),

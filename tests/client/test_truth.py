@@ -105,6 +105,28 @@ def test_python_c_and_sleep_each_get_their_weight(job, shared_daemon):
         assert sampled_ns[function] / wall_ns == pytest.approx(true_ns[function] / wall_ns, abs=tolerance), function
 
 
+def test_python_time_is_the_time_that_holds_the_gil(shared_daemon, run):
+    script = f"""
+import hashlib, time
+from collector import Client
+data = bytes(2**24)
+with Client("{shared_daemon.address}", run="{run}") as client:
+    for step in range(40):
+        with client.step():
+            deadline = time.monotonic() + 0.04
+            while time.monotonic() < deadline:
+                if step >= 20:
+                    hashlib.sha256(data)  # which releases the GIL
+"""
+    subprocess.run([sys.executable, "-c", script], env=environment(), check=True)
+    steps = shared_daemon.json("steps", run)
+    in_python, in_c = (
+        sum(step.get("python_ns", 0) for step in part) / sum(step["duration_ns"] for step in part)
+        for part in (steps[2:20], steps[22:])
+    )
+    assert in_c < 0.3 < in_python
+
+
 def test_a_stall_keeps_its_own_line(job, shared_daemon):
     rows = shared_daemon.json("stacks", job.run, "--steps", STALLED_STEP)
     line = inspect.getsourcelines(known_job.stall)[1] + 1

@@ -138,6 +138,8 @@ class Monitor(Readings):
         is_wanted = not meter.unwatched or sampler.pace.is_unusual(meter.open_for_ns())
         if self._layers.stacks and thread is not None and is_wanted:
             sampler.add(stack_of(thread.ident), weight_ns)
+            if self._layers.vitals and meter.has_begun and self._ticker.waited_for_gil is not None:
+                meter.count("python_ns", weight_ns * self._ticker.waited_for_gil)
         else:
             sampler.add((), weight_ns)
 

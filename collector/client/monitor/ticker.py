@@ -6,6 +6,9 @@ import sys
 import threading
 import time
 
+if sys.platform == "linux":
+    import resource
+
 _DEFAULT_SWITCH_SECONDS = 0.005
 _QUICK_SWITCH_SECONDS = 0.000125
 _LEAD_NS = 10_000_000  # Python's switch interval, and as much again for a busy host
@@ -32,6 +35,8 @@ class Ticker:
         self._stop = threading.Lock()  # much cheaper to wait for than an Event
         self._stop.acquire()
         self.stopped = False
+        self.waited_for_gil: bool | None = None
+        """Whether the job held the GIL at the latest moment, and so ran Python. None where that cannot be known."""
 
     def stop(self) -> None:
         if not self.stopped:
@@ -72,9 +77,18 @@ class Ticker:
         left_ns = moment_ns - time.perf_counter_ns()
         if left_ns <= 0 or self.stopped:
             return
+        sleeps = _sleeps_of_this_thread()
         self._stop.acquire(timeout=left_ns / 1e9)
+        if sleeps is not None:  # one sleep is the timeout, and any further one was for the GIL
+            self.waited_for_gil = _sleeps_of_this_thread() not in (sleeps, sleeps + 1)
         if time.perf_counter_ns() - moment_ns > _LATE_NS:
             self._careful_ticks = _CAREFUL_TICKS
+
+
+def _sleeps_of_this_thread() -> int | None:
+    if sys.platform != "linux":
+        return None
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 def _switch_quickly() -> None:

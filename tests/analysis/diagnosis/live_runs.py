@@ -153,15 +153,23 @@ def _with_samples(profile, keys, ns):
     steps = ns[DEVICE].shape[1]
     firsts = np.arange(0, steps, WINDOW)
     nodes = {activity: nodes_of(activity.frames) for activity in ns}
-    weights = np.array([np.add.reduceat(times_ns, firsts, axis=1) for times_ns in ns.values()])
+    times_ns = np.array(list(ns.values()))
+
+    # As a worker does, this keeps the steps that are half as long again as the usual ones apart from the windows.
+    step_ns = times_ns[:, 0].sum(axis=0)
+    before = np.lib.stride_tricks.sliding_window_view(np.pad(step_ns, (15, 0), "wrap"), 15)[:-1]
+    apart = np.flatnonzero(step_ns > 1.5 * np.median(before, axis=1))
+    of_windows = np.add.reduceat(times_ns * ~np.isin(np.arange(steps), apart), firsts, axis=2)
+    weights = np.dstack([of_windows, times_ns[..., apart]])
+    lasts = np.r_[np.minimum(firsts + WINDOW, steps) - 1, apart]
     stack, worker, window = np.nonzero(weights > 0)
     zeros = np.zeros(len(stack), np.int64)
     samples = SampleRows(
         worker=keys[worker],
         source=zeros,
-        first_step=firsts[window],
-        last_step=np.minimum(firsts[window] + WINDOW, steps) - 1,
-        unusual=zeros,
+        first_step=np.r_[firsts, apart][window],
+        last_step=lasts[window],
+        unusual=(window >= len(firsts)).astype(np.int64),
         arrival_ns=zeros,
         stack=np.array([own[-1].id for own in nodes.values()], np.uint64)[stack],
         weight_ns=weights[stack, worker, window].astype(np.int64),

@@ -12,7 +12,7 @@ from collector.fold.run_state import RunState
 from collector.fold.worker_state import WorkerState
 from collector.model.profile import StepCounts
 from collector.model.run_settings import RunSettings
-from collector.server.background.watch.captures import is_worth_capturing
+from collector.server.background.watch.captures import steps_to_capture
 from tests.analysis.diagnosis.runs import GAP, NORM, cut_off, recordings, slow
 from tests.daemons import wait_until
 from tests.recordings import send
@@ -85,4 +85,5 @@ def test_a_small_rise_is_captured_only_once_the_budget_has_covered_as_much(after
         settings=RunSettings(rates=((280, 0.01),), captures=captures),
     )
     slower = Finding(FindingKind.REGRESSION, Cause.UNKNOWN, "", "", share=1 - 100 / after_ns, since_step=600)
-    assert is_worth_capturing(state, slower) is expected
+    assert steps_to_capture(state, slower) == (12 if expected else 0)
+    assert steps_to_capture(state, replace(slower, line="train.py:1:main")) == (12 if expected else 2)

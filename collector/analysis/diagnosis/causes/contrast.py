@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from collector.analysis.diagnosis.changes.spans import Span
-from collector.analysis.diagnosis.steps.arrays import Places, Values, trimmed_mean
+from collector.analysis.diagnosis.steps.arrays import Places, Values, means, trimmed_mean
 from collector.analysis.diagnosis.steps.table import StepTable
 
 _MAX_WORKERS = 8
@@ -45,7 +45,16 @@ class Side:
         return bool(self.columns[-1] == len(self.table) - 1)
 
     def mean(self, matrix: Values) -> float:
-        return trimmed_mean(matrix[np.ix_(self.workers, self.columns)].ravel())
+        return trimmed_mean(self._cells(matrix))
+
+    def sampled_mean(self, matrix: Values) -> float:
+        """For a vital that is sampled, so that its few high values are no outliers."""
+        step_ns = self.table.step_ns
+        is_ordinary = self._cells(step_ns) <= 2 * self.mean(step_ns)
+        return float(means(self._cells(matrix)[is_ordinary], axis=0))
+
+    def _cells(self, matrix: Values) -> Values:
+        return matrix[np.ix_(self.workers, self.columns)].ravel()
 
 
 @dataclass(frozen=True, slots=True, eq=False)

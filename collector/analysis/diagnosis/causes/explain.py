@@ -24,6 +24,7 @@ MEASURED_CAUSES = {
 """The causes whose time is a vital, with its name less `_ns`. They may overlap, so the first that fits counts."""
 
 _MOST = 0.5  # of the excess, which a cause must explain
+_SOME = 0.25
 _LOWER_CLOCK = 0.95
 _PEERS_SHOWN = 5
 
@@ -83,18 +84,32 @@ def _op_or_python(contrast: Contrast, excess_ns: float, place: Place, ops: OpTim
     if ops and contrast.slow.mean(table.own_ns) - ops.work_ns < most_ns:
         return Cause.OP
 
-    if contrast.excess(table.vital("python_ns")) >= most_ns:
-        return Cause.PYTHON
     on_device_ns = sum(contrast.excess(table.vital(f"device_{name}_ns")) for name in ("forward", "backward"))
     if on_device_ns >= most_ns or place.in_framework:
         return Cause.OP
+    return _by_use_of_cpu(contrast, excess_ns, place, ops)
 
-    cpu_ns = table.vital("cpu_ns")
-    if contrast.excess(cpu_ns) < most_ns / 2:
-        return Cause.PYTHON if place.line else Cause.UNKNOWN  # it sleeps, or waits for a file or a lock
-    if ops and not math.isnan(outside_ops_ns := contrast.slow.mean(cpu_ns) - ops.work_ns):
-        return Cause.OP if outside_ops_ns < most_ns else Cause.PYTHON
-    return Cause.UNKNOWN
+
+def _by_use_of_cpu(contrast: Contrast, excess_ns: float, place: Place, ops: OpTimes | None) -> Cause:
+    """An op uses the CPU and releases the GIL. Plain Python holds the GIL, or else waits for something."""
+    cpu_ns, python_ns = contrast.table.vital("cpu_ns"), contrast.table.vital("python_ns")
+    more_cpu_ns = contrast.excess(cpu_ns)
+    if more_cpu_ns < _SOME * excess_ns:
+        return Cause.PYTHON if place.line else Cause.UNKNOWN
+    if math.isnan(more_cpu_ns):
+        is_as_large = ops and _is_about(ops.heaviest_work().excess_ns, excess_ns)
+        return Cause.OP if is_as_large else Cause.UNKNOWN
+    if ops and contrast.slow.mean(cpu_ns) - ops.work_ns < _SOME * more_cpu_ns:
+        return Cause.OP
+
+    more_python_ns = contrast.slow.sampled_mean(python_ns) - contrast.usual.sampled_mean(python_ns)
+    if math.isnan(more_python_ns) or not place.line:
+        return Cause.UNKNOWN
+    return Cause.PYTHON if more_python_ns >= _MOST * place.excess_ns else Cause.OP
+
+
+def _is_about(time_ns: float, excess_ns: float) -> bool:
+    return _MOST * excess_ns <= time_ns <= excess_ns / _MOST
 
 
 def _slow_op(ops: OpTimes, excess_ns: float) -> SlowOp:
@@ -102,7 +117,7 @@ def _slow_op(ops: OpTimes, excess_ns: float) -> SlowOp:
     op = ops.heaviest_work()
     if ops.is_excess:
         return op
-    is_new = _MOST * excess_ns <= op.excess_ns <= excess_ns / _MOST or ops.work_ns - op.excess_ns < _MOST * excess_ns
+    is_new = _is_about(op.excess_ns, excess_ns) or ops.work_ns - op.excess_ns < _MOST * excess_ns
     return replace(op, excess_ns=min(op.excess_ns, excess_ns)) if is_new else SlowOp()
 
 

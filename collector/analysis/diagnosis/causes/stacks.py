@@ -16,14 +16,16 @@ from collector.model.lines import is_framework, own_frame
 from collector.model.ops import Frame
 from collector.model.stacks import SampleSource
 
+_OUTLIER = 1.5
 _LEAST_PART = 0.25  # of the excess, which a function must have to be named
 
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """`in_framework` says that most of the time is inside the calls that the line makes into a framework."""
+    """`excess_ns` is that of the line's function, as sampled. `in_framework`: most of it is in calls of a framework."""
 
     line: str = ""
+    excess_ns: float = 0.0
     in_framework: bool = False
 
 
@@ -33,12 +35,10 @@ def slow_place(job: Job, contrast: Contrast, excess_ns: float, source: SampleSou
     usual = _usual_ns(job, contrast, slow_rows, source)
     if not slow or not usual:
         return Place()
-    for stack, time_ns in usual.items():
-        slow[stack] = slow.get(stack, 0) - time_ns
 
     # A window may hold usual steps too, which thin the excess out.
     slow_part = _steps_within(slow_rows, contrast.slow).sum() / (slow_rows.last_step - slow_rows.first_step + 1).sum()
-    return _heaviest(job, slow, _LEAST_PART * excess_ns * slow_part)
+    return _heaviest(job, slow, usual, _LEAST_PART * excess_ns * slow_part)
 
 
 def _usual_ns(job: Job, contrast: Contrast, slow_rows: SampleRows, source: SampleSource) -> dict[int, float]:
@@ -49,7 +49,7 @@ def _usual_ns(job: Job, contrast: Contrast, slow_rows: SampleRows, source: Sampl
     rows = _rows_of(job, usual, source)
     apart = rows.take(_steps_within(rows, contrast.slow) == 0)
     if len(apart):
-        return _times_ns(apart, usual.mean(usual.table.step_ns))
+        return _times_ns(apart, _mean_step_ns(job, usual, apart))
     if slow_rows.unusual.all():  # then their time is in no window
         return _times_ns(rows.take(rows.unusual == 0), usual.mean(usual.table.step_ns))
     # Every window has slow steps, so only the peers can tell what is usual.
@@ -63,35 +63,42 @@ def line_of_input(job: Job, side: Side, input_ns: float) -> str:
     if not by_stack:
         sampled = _sampled_ns(job, side, SampleSource.STEPS)
         by_stack = {stack: ns for stack, ns in sampled.items() if _is_in_loader(job.profile.stack(stack))}
-    return _heaviest(job, by_stack, _LEAST_PART * input_ns).line
+    return _heaviest(job, by_stack, {}, _LEAST_PART * input_ns).line
 
 
 def line_of_python(job: Job, side: Side, python_ns: float) -> str:
     """Where there is nothing to compare with: the busiest line that is in no call into a framework."""
     sampled = _sampled_ns(job, side, SampleSource.STEPS)
     by_stack = {stack: ns for stack, ns in sampled.items() if not is_framework(job.profile.stack(stack)[-1].file)}
-    return _heaviest(job, by_stack, _LEAST_PART * python_ns).line
+    return _heaviest(job, by_stack, {}, _LEAST_PART * python_ns).line
 
 
 def _is_in_loader(frames: Sequence[Frame]) -> bool:
     return any(frame.function == "__next__" for frame in frames)
 
 
-def _heaviest(job: Job, time_by_stack: dict[int, float], least_ns: float) -> Place:
+def _heaviest(job: Job, slow: dict[int, float], usual: dict[int, float], least_ns: float) -> Place:
     """The function comes first, since a loop spreads its time over several lines."""
     by_function: dict[tuple[str, str], dict[Frame, float]] = defaultdict(lambda: defaultdict(float))
+    sampled_ns: dict[tuple[str, str], float] = defaultdict(float)
     in_framework_ns: dict[Frame, float] = defaultdict(float)
-    for stack, time_ns in time_by_stack.items():
+    for stack in sorted(slow.keys() | usual.keys()):
         frames = job.profile.stack(stack)
         if frame := own_frame(frames):
-            by_function[frame.file, frame.function][frame] += time_ns
-            in_framework_ns[frame] += time_ns * is_framework(frames[-1].file)
+            excess_ns = slow.get(stack, 0) - usual.get(stack, 0)
+            by_function[frame.file, frame.function][frame] += excess_ns
+            sampled_ns[frame.file, frame.function] += slow.get(stack, 0) + usual.get(stack, 0)
+            in_framework_ns[frame] += excess_ns * is_framework(frames[-1].file)
 
-    lines = max(by_function.values(), key=lambda lines: sum(lines.values()), default=None)
-    if not lines or sum(lines.values()) < least_ns:
+    # The error of a sampled time grows with its root, so a busy function has an excess by chance more easily.
+    excesses_ns = {function: sum(lines.values()) for function, lines in by_function.items()}
+    suspects = [function for function, excess_ns in excesses_ns.items() if excess_ns > max(least_ns, 0)]
+    if not suspects:
         return Place()
+    function = max(suspects, key=lambda function: excesses_ns[function] / sampled_ns[function] ** 0.5)
+    lines = by_function[function]
     frame = max(lines, key=lines.__getitem__)
-    return Place(str(frame), in_framework=2 * in_framework_ns[frame] > lines[frame])
+    return Place(str(frame), excesses_ns[function], in_framework=2 * in_framework_ns[frame] > lines[frame])
 
 
 def _sampled_ns(job: Job, side: Side, source: SampleSource) -> dict[int, float]:
@@ -104,9 +111,20 @@ def _rows_of(job: Job, side: Side, source: SampleSource) -> SampleRows:
     history = job.profile.stack_history
     keys = np.array([worker_key(name) for name in side.names], np.uint64)
     rows = history.take(np.isin(history.worker, keys) & (history.source == source))
+    rows = rows.take(~_is_outlier(rows, side))
     steps = _steps_within(rows, side)
     mostly: Mask = 2 * steps > rows.last_step - rows.first_step
     return rows.take(mostly if mostly.any() else steps > 0)
+
+
+def _is_outlier(rows: SampleRows, side: Side) -> Mask:
+    """The rows of a step that was far longer than the side's others, or profiled. Its lines are another matter."""
+    table = side.table
+    column = np.minimum(np.searchsorted(table.last_step, rows.first_step), len(table) - 1)
+    is_ordinary = table.run_ns[column] <= _OUTLIER * side.mean(table.step_ns)
+    is_in_table = table.first_step[column] <= rows.first_step
+    outlier: Mask = (rows.unusual > 0) & ~(is_ordinary & is_in_table & (table.steps[column] == 1))
+    return outlier
 
 
 def _times_ns(rows: SampleRows, step_ns: float) -> dict[int, float]:
@@ -130,11 +148,11 @@ def _steps_within(rows: SampleRows, side: Side) -> NDArray[np.int64]:
 
 
 def _mean_step_ns(job: Job, side: Side, rows: SampleRows) -> float:
-    """Of the steps that the rows were sampled in."""
+    """Of the steps that the rows were sampled in, which need not all be the side's."""
     table = job.table
     windows = np.zeros(len(table) + 1, np.int64)  # by column, the rows that begin there less those that are over
     np.add.at(windows, np.searchsorted(table.last_step, rows.first_step), 1)
     np.add.at(windows, np.searchsorted(table.first_step, rows.last_step, "right"), -1)
-    step_ns = table.step_ns[np.ix_(side.workers, np.flatnonzero(np.cumsum(windows)[:-1] > 0))]
-    step_ns = step_ns[~np.isnan(step_ns)]
-    return float(step_ns.mean()) if len(step_ns) else side.mean(side.table.step_ns)
+    sampled = Side(table, side.workers, np.flatnonzero(np.cumsum(windows)[:-1] > 0))
+    step_ns = sampled.mean(table.step_ns)
+    return side.mean(side.table.step_ns) if np.isnan(step_ns) else step_ns

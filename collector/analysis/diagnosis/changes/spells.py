@@ -129,7 +129,8 @@ class _Search:
         if span.stop < len(self.excess):
             return max(self.bar.steps, 2 * MIN_STEPS)
         is_most_of_the_run = 2 * span.size >= len(self.excess)
-        return self.bar.large_steps if level >= _LARGE_EXCESS or is_most_of_the_run else self.bar.steps
+        is_all_there_is = is_most_of_the_run and (self.table.profiled.all() or level >= 2 * self.bar.excess)
+        return self.bar.large_steps if level >= _LARGE_EXCESS or is_all_there_is else self.bar.steps
 
     def _ends_with_the_windows(self, span: Span) -> bool:
         """A worker's rare long steps raise the mean of each window, and no median of single steps."""

@@ -109,13 +109,15 @@ def _recompiles(job: Job) -> _Cost:
 
 
 def _plain_python(job: Job, table: StepTable) -> _Cost:
-    """Without a device: the CPU time of a step that its ops, as profiled in other steps, do not account for."""
-    ops_ns = _of_most_workers(job.table.ops_ns[:, job.table.columns_of(int(table.first_step[0]), None)])
-    elsewhere_ns = sum(np.nan_to_num(table.phase_ns(name)) for name in ("input", "gc"))
-    has_device = any(is_accelerator(device) for worker in job.profile.workers.values() for device in worker.totals)
+    """The time in which the job holds the GIL. Beside a device it may cost nothing, and only idle time tells."""
+    workers = job.profile.workers.values()
+    has_device = any(worker.info.devices or any(map(is_accelerator, worker.totals)) for worker in workers)
     if has_device or table.profiled.any():  # the profiler's own work would count as Python
         return _Cost(Cause.PYTHON, np.nan)
-    return _Cost(Cause.PYTHON, _of_most_workers(table.vital("cpu_ns") - elsewhere_ns) - ops_ns, "cpu_ns")
+    side = Side.of(table, np.arange(len(table.workers)), np.arange(len(table)))
+    python_ns = table.vital("python_ns") - sum(np.nan_to_num(table.phase_ns(name)) for name in ("input", "gc"))
+    by_worker = [replace(side, workers=np.array([worker])).sampled_mean(python_ns) for worker in side.workers]
+    return _Cost(Cause.PYTHON, float(low_medians(np.array(by_worker), axis=0)), "python_ns")
 
 
 def _idle_device(job: Job, step_ns: float) -> Iterator[_Cost]:

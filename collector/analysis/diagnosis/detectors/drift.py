@@ -17,6 +17,7 @@ from collector.model.units import duration
 
 _LEAST_BLOCK = 5
 _MIN_STEPS = BLOCKS * _LEAST_BLOCK
+_WARM_UP = 5
 _MIN_RISE = 0.07  # as a logarithm
 _ERRORS = 8  # standard errors of a block's median, which the rise must reach
 _LEAST_EFFECT = 0.5  # of a rise in the series that shows it, which must show in the step time
@@ -76,7 +77,10 @@ def _finding(job: Job, series: Values, step_ns: Values, climb: Span) -> Finding 
     block = max(climb.size // BLOCKS, 1)
     around = Span(max(climb.start - climb.size, 0), climb.stop)
     middles = (table.first_step + table.last_step) / 2
-    start = around.start + fit_ramp(running_medians(series[around.columns], 5), middles[around.columns]).start
+    smooth = running_medians(series[around.columns], 5)
+    if around.start == 0:
+        smooth[:_WARM_UP] = np.minimum(smooth[:_WARM_UP], smooth[_WARM_UP:][:1])
+    start = around.start + fit_ramp(smooth, middles[around.columns]).start
 
     before = Span(max(start - 2 * block, 0), start + block)
     low, high = Rise(before, Span(climb.stop - block, climb.stop)).levels(series)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from collector.analysis.diagnosis.causes.contrast import Contrast, Side
-from collector.analysis.diagnosis.causes.explain import explain
+from collector.analysis.diagnosis.causes.explain import Explanation, explain
 from collector.analysis.diagnosis.causes.wording import finding_of, period, took
 from collector.analysis.diagnosis.changes.spans import Span, high_spans, since_step, until_step, votes_of
 from collector.analysis.diagnosis.changes.spells import MIN_STEPS
@@ -80,8 +80,7 @@ def _takes_turns(table: StepTable, own_ns: Values, span: Span) -> bool:
 def _finding(job: Job, own_ns: Values, lost_ns: Values, span: Span) -> Finding:
     table = job.own_times
     mean_lost_ns = trimmed_mean(lost_ns[span.columns])
-    contrast = _slow_against_quick(table, own_ns, span)
-    why = explain(job, contrast, max(contrast.excess(table.work_ns), 1))
+    why = _explained(job, own_ns, span)
 
     # Windows cannot show it, so it may have begun at any time within them.
     follows_windows = table.steps[: span.start + 1][-2:].max() > 1
@@ -96,6 +95,22 @@ def _finding(job: Job, own_ns: Values, lost_ns: Values, span: Span) -> Finding:
         FindingKind.IMBALANCE, seen, why, since_step=None if follows_windows else since, until_step=until
     )
     return replace(finding, advice=_ADVICE) if why.cause in (Cause.OP, Cause.PYTHON, Cause.UNKNOWN) else finding
+
+
+def _explained(job: Job, own_ns: Values, span: Span) -> Explanation:
+    """By the steps before it, if there are any and work was added, and else by a worker's slow and quick steps."""
+    table = job.own_times
+    if span.start >= MIN_STEPS:
+        workers = np.arange(len(table.workers))
+        contrast = Contrast(Side.of(table, workers, span), Side.of(table, workers, Span(0, span.start)))
+        added_ns = contrast.excess(table.work_ns - table.runqueue_ns)
+        if added_ns >= _MIN_SPREAD * median(table.run_ns[span.columns]):
+            return explain(job, contrast, added_ns)
+
+    contrast = _slow_against_quick(table, own_ns, span)
+    why = explain(job, contrast, max(contrast.excess(table.work_ns), 1))
+    # Slow and quick steps share their windows of stack samples, which therefore cannot tell the line.
+    return why if why.op else replace(why, line="")
 
 
 def _slow_against_quick(table: StepTable, own_ns: Values, span: Span) -> Contrast:

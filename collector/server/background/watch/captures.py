@@ -4,17 +4,25 @@ from collector.analysis.diagnosis.findings import Finding
 from collector.fold.run_state import RunState
 from collector.model.sampling import rate_at
 
-CAPTURED_STEPS = 12  # enough for a verdict on a straggler, even if a few are lost
 CAPTURE_GAP_SECONDS = 600
 
+_CAPTURED_STEPS = 12  # enough for a verdict on a straggler, even if a few are lost
+_FEW_STEPS = 2
+_NOTABLE_SHARE = 0.05
 _URGENT_SHARE = 1 / 3  # steps that take half as long again
 
 
-def is_worth_capturing(state: RunState, finding: Finding) -> bool:
+def steps_to_capture(state: RunState, finding: Finding) -> int:
+    """0 where the finding is not worth it."""
     settings, since_step = state.settings, finding.since_step or 0
     has_been_captured = any(first >= since_step for first, _ in settings.captures)
     all_are_profiled = settings.profile_every == 1 or rate_at(settings.rates, since_step) == 1
-    return not has_been_captured and not all_are_profiled and _is_affordable(state, finding)
+    if has_been_captured or all_are_profiled:
+        return 0
+    if _is_affordable(state, finding):
+        return _CAPTURED_STEPS
+    # A finding that has its line from stack samples lacks only its op, which a few steps show.
+    return _FEW_STEPS if finding.line and finding.share >= _NOTABLE_SHARE else 0
 
 
 def _is_affordable(state: RunState, finding: Finding) -> bool:
@@ -33,4 +41,4 @@ def _is_affordable(state: RunState, finding: Finding) -> bool:
         _, last_captured = state.settings.captures[-1]
         last_step = max((own.last_step for own in counts), default=0)
         steps = min(steps, last_step - last_captured)
-    return steps * rate >= CAPTURED_STEPS
+    return steps * rate >= _CAPTURED_STEPS

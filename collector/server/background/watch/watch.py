@@ -14,7 +14,7 @@ from collector.proto.v1.findings_pb2 import DiagnoseRequest
 from collector.proto.v1.journal_pb2 import FindingLog, Record
 from collector.server import clock
 from collector.server.background.sampling import capture
-from collector.server.background.watch.captures import CAPTURE_GAP_SECONDS, CAPTURED_STEPS, is_worth_capturing
+from collector.server.background.watch.captures import CAPTURE_GAP_SECONDS, steps_to_capture
 from collector.server.background.watch.gauges import Gauges
 from collector.server.background.watch.look import LOOK, Look
 from collector.server.background.watch.schedule import OVER_AFTER_NS, Schedule
@@ -102,8 +102,8 @@ class Watch:
             return
         if run in self._captured_at and time.monotonic() - self._captured_at[run] < CAPTURE_GAP_SECONDS:
             return
-        if finding := next((one for one in look.to_capture if is_worth_capturing(state, one)), None):
-            steps = await capture(self._engine, run, CAPTURED_STEPS)
+        if finding := next((one for one in look.to_capture if steps_to_capture(state, one)), None):
+            steps = await capture(self._engine, run, steps_to_capture(state, finding))
             self._captured_at[run] = time.monotonic()
             log.info("capturing", run=run, cause=finding.sentence, first=steps.first, last=steps.last)
 

@@ -17,7 +17,7 @@ def test_uneven_work_is_one_finding_that_accuses_nobody(workers, since):
     }
     (found,) = run.findings()
     assert (found.workers, found.since_step) == ((), pytest.approx(since, abs=5))
-    assert found.line == EXTRA_OPS.line
+    assert found.line == (EXTRA_OPS.line if since else "")
 
     # The highest of n uniform draws is at n / (n + 1) of their range, and their mean at a half.
     slowest_ms = 70 * workers / (workers + 1)
