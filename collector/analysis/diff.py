@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collector.analysis.diagnosis.step_times import StepTimes
+from collector.analysis.diagnosis.steps.table import StepTable, current_steps
+from collector.analysis.mean_step import MeanStep, mean_step, noise_ns
 from collector.model.errors import InputError
 from collector.model.ops import Op
 from collector.model.profile import Profile
@@ -31,10 +32,11 @@ class Cost(NamedTuple):
 
 
 class Side(NamedTuple):
-    """All that a diff needs of one profile. `step_ns` has the median step time, by whether steps were profiled."""
+    """All that a diff needs of one profile. The median and the mean step time go by whether steps were profiled."""
 
     costs: Mapping[str, Cost]
     step_ns: Mapping[bool, float]
+    means: Mapping[bool, MeanStep]
     coverage: Coverage
 
 
@@ -56,7 +58,7 @@ def side_of(profile: Profile, selector: Selector, by: int) -> Side:
         self_ns_by_name[name] += self_ns
         runs_by_name[name] += count
     costs = {name: Cost(self_ns_by_name[name] / steps, runs_by_name[name] / steps) for name in runs_by_name}
-    return Side(costs, _median_step_ns(profile), profile.coverage())
+    return Side(costs, _median_step_ns(profile), _mean_steps(profile), profile.coverage())
 
 
 def compare(before: Side, after: Side, limit: int) -> DiffResponse:
@@ -69,6 +71,8 @@ def compare(before: Side, after: Side, limit: int) -> DiffResponse:
         profiled = False not in on_both_sides
         response.step.CopyFrom(_row("step", Cost(before.step_ns[profiled], 1), Cost(after.step_ns[profiled], 1)))
         sentences.append(f"A step {_went(response.step)}.")
+        if profiled in before.means and profiled in after.means:
+            sentences.append(_compare_means(before.means[profiled], after.means[profiled], response))
 
     if before.costs and after.costs:
         names = before.costs.keys() | after.costs.keys()
@@ -88,12 +92,28 @@ def compare(before: Side, after: Side, limit: int) -> DiffResponse:
     return response
 
 
+def _compare_means(before: MeanStep, after: MeanStep, response: DiffResponse) -> str:
+    """Fills in the response, and returns a sentence."""
+    response.mean_step.CopyFrom(_row("mean step", Cost(before.mean_ns, 1), Cost(after.mean_ns, 1)))
+    sentence = f"That is the median; the mean, with stalls and gaps, {_went(response.mean_step)}"
+    noise = noise_ns(before, after)
+    if noise is None or not before.mean_ns:
+        return f"{sentence}."
+    response.mean_step_noise_pct = 100 * noise / before.mean_ns
+    return f"{sentence}, where noise could explain {response.mean_step_noise_pct:.1f}%."
+
+
 def _median_step_ns(profile: Profile) -> dict[bool, float]:
-    times = StepTimes.of(profile.steps)
-    return {
-        profiled: float(np.median(times.duration_ns[times.profiled == profiled]))
-        for profiled in set(times.profiled.tolist())
-    }
+    rows = current_steps(profile.steps)
+    duration_ns = rows["duration_ns"] / rows["finished"]
+    is_profiled = rows["profiled"] > 0
+    return {profiled: float(np.median(duration_ns[is_profiled == profiled])) for profiled in set(is_profiled.tolist())}
+
+
+def _mean_steps(profile: Profile) -> dict[bool, MeanStep]:
+    table = StepTable.of(profile)
+    table = table.take(table.steps > 0)
+    return {profiled: mean_step(table.take(table.profiled == profiled)) for profiled in set(table.profiled.tolist())}
 
 
 def _profiled_steps(profile: Profile, selector: Selector) -> int:

@@ -34,6 +34,11 @@ class By(str, Enum):
     scope = "scope"
 
 
+class Gate(str, Enum):
+    median = "median"
+    mean = "mean"
+
+
 def _pair_flag(name: str, metavar: str, text: str, **more: Any) -> Any:
     return typer.Option(
         name, metavar=metavar, help=text, rich_help_panel="Once for both sides, or twice to compare", **more
@@ -50,6 +55,14 @@ def diff(
     fail_above: Annotated[
         float | None,
         typer.Option(metavar="PERCENT", help="Exit with 3 if the step time or the ops' time rose by more than this."),
+    ] = None,
+    gate_on: Annotated[
+        Gate | None,
+        typer.Option(
+            "--gate",
+            help="What --fail-above judges: the median step and the ops' time, as it does by default, "
+            "or the mean step, which counts stalls, less what noise could explain.",
+        ),
     ] = None,
     paths: Annotated[
         list[Path] | None,
@@ -71,6 +84,8 @@ def diff(
     )
     if fail_above is not None and not math.isfinite(fail_above):
         raise typer.BadParameter("it must be a finite number", param_hint="--fail-above")
+    if gate_on is not None and fail_above is None:
+        raise typer.BadParameter("it needs --fail-above", param_hint="--gate")
     if limit is None:
         limit = _TABLE_ROWS if output is Format.table else 0
 
@@ -88,7 +103,7 @@ def diff(
     response = _diff_files(paths, file_type, request) if paths else _diff_runs(server, request)
     _print_diff(request, response, output)
     if fail_above is not None:
-        gate(response, fail_above)
+        gate(response, fail_above, gate_on or Gate.median)
 
 
 def _check_two_sides(given: Mapping[str, Sequence[object] | None]) -> None:
@@ -127,10 +142,13 @@ def _print_diff(request: DiffRequest, response: DiffResponse, output: Format) ->
             note(f"note on {side}: {text}")
 
 
-def gate(response: DiffResponse, most_pct: float) -> None:
-    """Ends the command unless the whole of both sides was seen, and neither total rose by more than `most_pct`."""
+def gate(response: DiffResponse, most_pct: float, gate_on: Gate = Gate.median) -> None:
+    """Ends the command unless both sides were seen whole, and nothing that it judges rose by more than `most_pct`."""
     if response.before.partial or response.after.partial:
         raise InputError("--fail-above: a part of the run could not be reached, so there is no verdict; try again")
+    if gate_on is Gate.mean:
+        _gate_on_the_mean(response, most_pct)
+        return
     totals = {"the step time": response.step, "the ops' time": response.ops}
     changes = {name: row.change_pct for name, row in totals.items() if row.HasField("change_pct")}
     if not changes:
@@ -138,3 +156,15 @@ def gate(response: DiffResponse, most_pct: float) -> None:
     if failures := [f"{name} rose by {pct:.1f}%" for name, pct in changes.items() if pct > most_pct]:
         note(f"failed: {' and '.join(failures)}, more than {most_pct:g}%")
         raise typer.Exit(GATE_FAILED)
+
+
+def _gate_on_the_mean(response: DiffResponse, most_pct: float) -> None:
+    if not response.HasField("mean_step_noise_pct"):
+        raise InputError("--gate mean: each side needs 5 finished steps or more, so there is no verdict")
+    change_pct, noise_pct = response.mean_step.change_pct, response.mean_step_noise_pct
+    rise = f"the mean step time rose by {change_pct:.1f}%"
+    if change_pct - noise_pct > most_pct:
+        note(f"failed: {rise}, more than {most_pct:g}% and the {noise_pct:.1f}% that noise could explain")
+        raise typer.Exit(GATE_FAILED)
+    if change_pct > most_pct:
+        note(f"passed: {rise}, but noise could explain {noise_pct:.1f}%; more steps would tell")

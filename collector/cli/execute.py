@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from collector.cli.options import Server
+from collector.client import summary
 from collector.client.transport.connection import Credentials
 from collector.model.errors import InputError
 from collector.wire.validation import check_run_name
@@ -23,11 +24,12 @@ def execute(
         int | None,
         typer.Option(min=1, metavar="N", help="Profile 1 step in N, in place of the daemon's overhead budget."),
     ] = None,
+    findings: Annotated[bool, typer.Option(help="When the job ends, print its findings on one rank's stderr.")] = True,
     server: Server = None,
 ) -> None:
-    """Run an unchanged PyTorch script, or torchrun, and stream its steps and ops to the daemon.
+    """Run an unchanged PyTorch script, or torchrun, and stream its steps, stacks and ops to the daemon.
 
-    Each process that makes an optimizer becomes a worker. The output and the exit status are the command's own.
+    Each process that steps an optimizer, or else calls a model, is a worker. The exit status is the command's own.
     """
     # Refuse now what would otherwise cost each worker a warning, and the job its profile.
     check_run_name(run)
@@ -41,6 +43,7 @@ def execute(
         "OPCOLLECTOR_EXEC_RUN": run,
         "OPCOLLECTOR_EXEC_PID": str(os.getpid()),
         "OPCOLLECTOR_EXEC_PROFILE_EVERY": str(profile_every or 0),
+        summary.RUN_VARIABLE: run if findings else "",
     }
     if server:
         environment["OPCOLLECTOR_SERVER"] = server

@@ -24,6 +24,7 @@ _MODULES = {
     "settings": "runs",
     "delete": "runs",
     "stacks": "stacks",
+    "diagnose": "diagnose",
     "view": "views",
     "report": "report",
     "diff": "diff",

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from google.protobuf.message import Message
 
-from collector.client import process_events
+from collector.client import process_events, summary
 from collector.client.clock import now_ns
 from collector.client.identity import default_worker
 from collector.client.layers import layers_without
@@ -282,7 +282,12 @@ class Client:
             if self._uplink.parent_file is None and self._uplink.wait_for_daemon(self._exit_timeout / 10):
                 self._rescuer.send(self._exit_timeout / 2)
             self._rescuer.stop()
+        was_connected = self._uplink.connected
         self._uplink.close(deadline - time.monotonic(), failure_text(error))
+        # A daemon that has left data unacknowledged is not asked, since it would only cost more time.
+        if was_connected and self._uplink.outbox.is_empty() and summary.is_wanted(self._route):
+            timeout = min(summary.MOST_SECONDS, deadline - time.monotonic())
+            summary.print_findings(self._route, timeout)
         process_events.unwatch(self._handlers)
 
     def _end_step(

@@ -1,9 +1,16 @@
 from dataclasses import replace
+from itertools import accumulate, pairwise
+from random import Random
 
 import pytest
+import typer
 
+from collector.cli.diff import Gate, gate
+from collector.fold.builder import profile_of
 from collector.model.errors import InputError
+from collector.model.events import StepId
 from collector.model.ops import Op
+from collector.model.recording import Recording, Step
 from collector.proto.v1.diagnosis_pb2 import DiffRequest, DiffSide
 from collector.proto.v1.query_pb2 import Selector
 from tests.analysis.diagnosis.runs import GAP, HEAD, MS, NORM, run_with, slow
@@ -68,6 +75,42 @@ def test_runs_without_ops_are_compared_by_step_time():
     response = diff(before, after, DiffRequest())
     assert response.step.change_pct == 10
     assert not response.HasField("ops")
+
+
+def gate_status(response, most_pct, on):
+    try:
+        gate(response, most_pct, on)
+    except typer.Exit as stop:
+        return stop.exit_code
+    return 0
+
+
+def of_step_times(times_ms):
+    ends_ns = [0, *accumulate(round(ms * MS) for ms in times_ms)]
+    return profile_of([Recording("w", steps=[Step(StepId(n, n), *span) for n, span in enumerate(pairwise(ends_ns))])])
+
+
+def test_the_mean_and_its_gate_count_the_stalls_that_the_median_hides():
+    response = diff(of_step_times([100] * 100), of_step_times(([95] * 32 + [1000]) * 3 + [95]), DiffRequest())
+    assert (response.step.change_pct, response.mean_step.change_pct) == pytest.approx((-5, 22.15))
+    assert "122 ms" in response.sentence
+    assert [gate_status(response, 10, on) for on in (Gate.median, Gate.mean)] == [0, 3]
+
+
+def test_the_gate_on_the_mean_allows_for_noise_and_for_one_hiccup():
+    random = Random(0)
+
+    def noisy(mean_ms):
+        return of_step_times([random.gauss(mean_ms, 15) for _ in range(30)])
+
+    same = [diff(noisy(100), noisy(100), DiffRequest()) for _ in range(60)]
+    assert sum(gate_status(one, 1, Gate.median) == 3 for one in same) > 15
+    assert sum(gate_status(one, 1, Gate.mean) == 3 for one in same) <= 3
+    assert gate_status(diff(noisy(100), noisy(130), DiffRequest()), 5, Gate.mean) == 3
+    hiccup = diff(of_step_times([100] * 50), of_step_times([100] * 49 + [1500]), DiffRequest())
+    assert gate_status(hiccup, 5, Gate.mean) == 0
+    with pytest.raises(InputError, match="no verdict"):
+        gate(diff(of_step_times([100] * 4), noisy(200), DiffRequest()), 5, Gate.mean)
 
 
 def test_an_empty_side_is_refused():

@@ -293,10 +293,16 @@ class DiffResponse(google.protobuf.message.Message):
     BEFORE_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
     SENTENCE_FIELD_NUMBER: builtins.int
+    MEAN_STEP_FIELD_NUMBER: builtins.int
+    MEAN_STEP_NOISE_PCT_FIELD_NUMBER: builtins.int
     total_rows: builtins.int
     """How many rows there are without the limit."""
     sentence: builtins.str
     """The outcome, for people."""
+    mean_step_noise_pct: builtins.float
+    """Noise alone makes that mean rise by more than this many percent in about one comparison of twenty. Absent if a
+    side has fewer than 5 steps.
+    """
     @property
     def rows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DiffRow]:
         """By falling size of the change, in either direction."""
@@ -313,6 +319,10 @@ class DiffResponse(google.protobuf.message.Message):
     def before(self) -> collector.proto.v1.query_pb2.Coverage: ...
     @property
     def after(self) -> collector.proto.v1.query_pb2.Coverage: ...
+    @property
+    def mean_step(self) -> global___DiffRow:
+        """The mean time of a step with the gap before it, in which stalls count. Present whenever `step` is."""
+
     def __init__(
         self,
         *,
@@ -323,9 +333,12 @@ class DiffResponse(google.protobuf.message.Message):
         before: collector.proto.v1.query_pb2.Coverage | None = ...,
         after: collector.proto.v1.query_pb2.Coverage | None = ...,
         sentence: builtins.str = ...,
+        mean_step: global___DiffRow | None = ...,
+        mean_step_noise_pct: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["after", b"after", "before", b"before", "ops", b"ops", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before", "ops", b"ops", "rows", b"rows", "sentence", b"sentence", "step", b"step", "total_rows", b"total_rows"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_mean_step_noise_pct", b"_mean_step_noise_pct", "after", b"after", "before", b"before", "mean_step", b"mean_step", "mean_step_noise_pct", b"mean_step_noise_pct", "ops", b"ops", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_mean_step_noise_pct", b"_mean_step_noise_pct", "after", b"after", "before", b"before", "mean_step", b"mean_step", "mean_step_noise_pct", b"mean_step_noise_pct", "ops", b"ops", "rows", b"rows", "sentence", b"sentence", "step", b"step", "total_rows", b"total_rows"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_mean_step_noise_pct", b"_mean_step_noise_pct"]) -> typing.Literal["mean_step_noise_pct"] | None: ...
 
 global___DiffResponse = DiffResponse
 

@@ -1,6 +1,5 @@
 """The Prometheus series of the runs and of the daemon itself."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from prometheus_client.registry import Collector
 from collector.fold.counters import OVERFLOW, STEP_BUCKETS_NS, Histogram
 from collector.fold.run_state import RunState
 from collector.model.ops import Kind, overflow_name
+from collector.server import clock
 from collector.server.background.snapshotter import Snapshotter
 from collector.server.engine import Engine
 
@@ -109,7 +109,7 @@ class Metrics(Collector):
             values["fold_lag_seconds"][()] = max(values["fold_lag_seconds"][()], follower.lag_ns / 1e9)
         for name, written_ns in self._snapshotter.written_ns.items():
             if (name,) in values["workers"]:
-                values["snapshot_age_seconds"][name,] = max(time.time_ns() - written_ns, 0) / 1e9
+                values["snapshot_age_seconds"][name,] = max(clock.now_ns() - written_ns, 0) / 1e9
         values["snapshot_failures"][()] = self._snapshotter.failures
         values["ready"][()] = not self._engine.unready_reason
         self._reading = reading

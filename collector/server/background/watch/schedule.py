@@ -21,7 +21,7 @@ class Lane(Enum):
     """Each has its own budget. The value is the rest after a look, as a multiple of the time that the look took."""
 
     URGENT = 3  # a run whose steps have stopped, or that has lost a worker
-    LATE = 6  # a run whose turn is long overdue
+    LATE = 4  # a run whose turn is long overdue
     ROUTINE = 20
 
 
