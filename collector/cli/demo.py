@@ -20,7 +20,7 @@ from collector.demo.daemon import Addresses, running_daemon
 
 app = typer.Typer()
 
-_METRICS = ("opcollector_op_self_seconds_total", "opcollector_step_duration_seconds_count")
+_METRICS = ("opcollector_open_findings{", "opcollector_goodput_ratio{", "opcollector_step_duration_seconds_count{")
 
 
 @app.command()
@@ -35,11 +35,10 @@ def demo(
     with running_daemon(folder) as addresses, QueryClient(addresses.grpc, credentials=Credentials()) as client:
         print(f"A daemon serves gRPC on {addresses.grpc}, and pages and metrics on {addresses.http}")
         _train(addresses)
-        _show_command(addresses, "top", job.RUN, "--limit", "8")
+        _show_command(addresses, "diagnose", job.RUN)
+        _show_command(addresses, "goodput", job.RUN)
         _show_metrics(addresses)
-        name = client.take_snapshot(job.RUN).snapshot.name
-        print(f"\nA snapshot, which TensorFlow's tfprof opens:\n{folder}/data/snapshots/{job.RUN}/{name}.profile.pb")
-        _show_findings(addresses, client)
+        _show_verdict(client)
         if stay:
             print(f"\nBrowse {addresses.http}, or query with --server {addresses.grpc}. Ctrl-C stops.", flush=True)
             with suppress(KeyboardInterrupt):
@@ -48,7 +47,7 @@ def demo(
 
 
 def _train(addresses: Addresses) -> None:
-    print(f"{job.WORKERS} workers train a numpy model for {job.STEPS} steps, and stream their ops to it.", flush=True)
+    print(f"{job.WORKERS} workers train a numpy model for {job.STEPS} steps. One will slow down.", flush=True)
     with progress("starting the workers") as update:
         losses = job.train(addresses.grpc, lambda done: update(f"step {done} of {job.STEPS}"))
     print(f"The loss fell from {losses[0]:.2f} to {losses[-1]:.2f}.")
@@ -61,23 +60,24 @@ def _show_command(addresses: Addresses, *arguments: str) -> None:
 
 
 def _show_metrics(addresses: Addresses) -> None:
-    print(f"\nSome of {addresses.http}/metrics:")
+    print(f"\nSome of {addresses.http}/metrics, for Prometheus:")
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(f"{addresses.http}/metrics", timeout=60) as reply:
         lines = reply.read().decode().splitlines()
-    for metric in _METRICS:
-        samples = [line for line in lines if line.startswith(metric + "{")]
-        print(*sorted(samples, key=lambda line: -float(line.rpartition(" ")[2]))[:3], sep="\n")
+    for line in lines:
+        if line.startswith(_METRICS) and not line.endswith(" 0.0"):
+            print(line)
 
 
-def _show_findings(addresses: Addresses, client: QueryClient) -> None:
+def _show_verdict(client: QueryClient) -> None:
     print(
-        f"\nFrom step {job.SLOW_FROM_STEP} on, rank-{job.SLOW_RANK} blurred its pictures {job.SLOW_BLUR_PASSES} times "
-        "in place of once. The daemon was not told."
+        f"\nFrom step {job.SLOW_FROM_STEP} on, rank-{job.SLOW_RANK} took {job.SLOW_FETCH_SECONDS:g} s "
+        "to fetch each batch. The daemon was not told."
     )
-    _show_command(addresses, "stragglers", job.RUN)
-    found = [row for row in client.stragglers(job.RUN).workers if row.straggler]
-    for row in found:
-        print(f"\nFound: {row.worker}, since step {row.since_step}, because of {row.op or row.cause}.")
-    if not found:
-        print("\nNo straggler was found; other load on this machine can hide one.")
+    findings = client.diagnose(job.RUN).findings
+    straggler = next((one for one in findings if one.kind == "straggler" and not one.HasField("until_step")), None)
+    if straggler is None:
+        print("No straggler was found; other load on this machine can hide one.")
+        return
+    function = straggler.line.rpartition(":")[2] or straggler.cause
+    print(f"Found: {', '.join(straggler.workers)}, since step {straggler.since_step}, because of {function}.")

@@ -28,7 +28,8 @@ def main() -> None:
         print(f"Three NATS servers listen on {urls}", flush=True)
         collectors = []
         for index in range(_COLLECTORS):
-            shard, own = f"{index}/{_COLLECTORS}", folder / f"collector-{index}"
+            shard = f"{index}/{_COLLECTORS}"
+            own = folder / f"collector-{index}"
             own.mkdir()
             collectors.append(stack.enter_context(running_daemon(own, "--nats", urls, "--shard", shard)))
             print(f"Collector {shard} serves gRPC on {collectors[-1].grpc}, and {collectors[-1].http}", flush=True)
@@ -36,7 +37,7 @@ def main() -> None:
             f"{job.WORKERS} workers train for {job.STEPS} steps and send to the first; we ask the second.", flush=True
         )
         job.train(collectors[0].grpc, lambda done: None)
-        for question in (["runs"], ["top", job.RUN, "--limit", "5"], ["stragglers", job.RUN]):
+        for question in (["runs"], ["diagnose", job.RUN], ["goodput", job.RUN]):
             arguments = [*question, "--server", collectors[1].grpc]
             print(f"\n$ opcollector {' '.join(arguments)}", flush=True)
             if subprocess.run([sys.executable, "-m", "collector", *arguments]).returncode:

@@ -1,4 +1,4 @@
-"""The demo's job: data-parallel training in four processes, one of which has more to do from some step on."""
+"""The demo's job: data-parallel training in four processes, one of which gets its data slowly from some step on."""
 
 import multiprocessing
 import os
@@ -12,12 +12,14 @@ import numpy as np
 
 from collector.client.transport.connection import CollectorError, Credentials
 from collector.client.worker import Client
-from collector.demo.model import PARAMETERS, Classifier
+from collector.demo.model import BATCH, PARAMETERS, Classifier
 
 RUN = "demo"
-WORKERS, STEPS = 4, 120
-SLOW_RANK, SLOW_FROM_STEP = 2, 70
-BLUR_PASSES, SLOW_BLUR_PASSES = 1, 60
+WORKERS = 4
+STEPS = 120
+SLOW_RANK = 2
+SLOW_FROM_STEP = 70
+SLOW_FETCH_SECONDS = 0.1
 
 _PATIENCE_SECONDS = 60
 
@@ -34,7 +36,9 @@ def train(server: str, on_progress: Callable[[int], None]) -> list[float]:
     os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"))
     context = multiprocessing.get_context("spawn")
     shared = _Shared(
-        context.RawArray("f", WORKERS * PARAMETERS), context.RawArray("d", STEPS), context.Barrier(WORKERS)
+        gradients=context.RawArray("f", WORKERS * PARAMETERS),
+        losses=context.RawArray("d", STEPS),
+        barrier=context.Barrier(WORKERS),
     )
     workers = [
         context.Process(target=_work, args=(server, rank, shared), name=f"rank-{rank}") for rank in range(WORKERS)
@@ -42,12 +46,14 @@ def train(server: str, on_progress: Callable[[int], None]) -> list[float]:
     try:
         for worker in workers:
             worker.start()
-        while (running := [worker for worker in workers if worker.is_alive()]) and not any(w.exitcode for w in workers):
+        running = workers
+        while running:
             wait([worker.sentinel for worker in running], timeout=0.2)
+            running = [worker for worker in workers if worker.is_alive()]
             on_progress(sum(map(bool, shared.losses)))
-        for worker in workers:
-            if worker.exitcode:
-                raise CollectorError(f"the demo's worker {worker.name} ended with status {worker.exitcode}")
+            for worker in workers:
+                if worker.exitcode:
+                    raise CollectorError(f"the demo's worker {worker.name} ended with status {worker.exitcode}")
     finally:
         for worker in workers:
             if worker.is_alive():
@@ -60,19 +66,21 @@ def _work(server: str, rank: int, shared: _Shared) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
     gradients = np.frombuffer(shared.gradients, np.float32).reshape(WORKERS, PARAMETERS)
     with Client(server, run=RUN, worker=f"rank-{rank}", credentials=Credentials()) as client:
-        model = Classifier(client, rank)
+        model = Classifier(rank)
         shared.barrier.wait(_PATIENCE_SECONDS)
         for step in range(STEPS):
+            is_slow = rank == SLOW_RANK and step >= SLOW_FROM_STEP
             with client.step():
-                slow = rank == SLOW_RANK and step >= SLOW_FROM_STEP
-                pictures, labels = model.load_batch(SLOW_BLUR_PASSES if slow else BLUR_PASSES)
+                with client.phase("input"):
+                    pictures, labels = model.load_batch(SLOW_FETCH_SECONDS if is_slow else 0)
                 loss, gradient = model.loss_and_gradient(pictures, labels)
-                with client.op("sync/all_reduce", op_type="AllReduce", kind="collective"):
+                with client.phase("wait"):
                     gradients[rank] = gradient
                     shared.barrier.wait(_PATIENCE_SECONDS)
                     gradient = gradients.mean(axis=0)
                     shared.barrier.wait(_PATIENCE_SECONDS)
                 model.update(gradient)
+                client.count("pictures", BATCH)
             if rank == 0:
                 shared.losses[step] = loss
         if not client.flush():

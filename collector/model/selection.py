@@ -12,7 +12,8 @@ import numpy as np
 from collector.model.errors import InputError, NotFoundError
 from collector.model.history.op_windows import OpWindow
 from collector.model.history.steps import StepRows, worker_key
-from collector.model.profile import Profile, StepCounts, Worker, WorkerEvents
+from collector.model.profile import Death, Profile, StepCounts, Worker, WorkerEvents
+from collector.model.pulses import Pulse
 from collector.model.ranges import Ranges, union_of
 from collector.model.shapes import with_shapes_of
 from collector.model.tiers import Tier
@@ -156,6 +157,7 @@ def _of_steps(profile: Profile, selector: Selector, now_ns: int, needs: Tier) ->
             profile.workers.get(name, Worker()),
             counts=counts.get(name, StepCounts()),
             totals=figures.totals.get(name, {}),
+            pulse=_pulse_until(profile.workers.get(name, Worker()), wanted.last),
         )
         for name in {*counts, *figures.totals}
     }
@@ -163,6 +165,10 @@ def _of_steps(profile: Profile, selector: Selector, now_ns: int, needs: Tier) ->
     if Tier.NO_OPS not in needs and any(core.totals.scalars for core in profile.cores()):
         notes.append("OpMetricsDbs that were handed in belong to no step, and are left out")
     return replace(part, workers=workers, step_numbers=figures.numbers).noting(*notes)
+
+
+def _pulse_until(worker: Worker, last_step: int) -> Pulse | None:
+    return worker.pulse if worker.counts.last_step <= last_step else None
 
 
 def _since_ns(selector: Selector, now_ns: int) -> int:
@@ -301,6 +307,8 @@ def _counts(rows: StepRows, profile: Profile, last: int) -> dict[str, StepCounts
     for place, key in enumerate(keys.tolist()):
         own = profile.workers[names[key]].counts
         if own.last_step > last:  # how it ended, or waits now, is not part of the selection
-            own = replace(own, last_step=last, waiting_since_ns=0, error="", connected_ns=0, vanished_ns=0)
+            own = replace(own, last_step=last, waiting_since_ns=0, error="", live=False, vanished_ns=0)
+            if own.earlier_death.last_step > last:
+                own = replace(own, earlier_death=Death())
         counts[names[key]] = replace(own, **{name: values[place] for name, values in sums.items()})
     return counts

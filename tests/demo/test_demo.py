@@ -2,12 +2,10 @@ import json
 import re
 import signal
 import subprocess
-from pathlib import Path
 
 import psutil
 
 from collector.demo import job
-from collector.proto.v1.tfprof_pb2 import ProfileProto
 from tests.daemons import COMMAND, environment, wait_until
 
 
@@ -35,7 +33,7 @@ def stop(demo, how):
     return status
 
 
-def test_the_demo_trains_finds_its_slow_worker_and_leaves_a_snapshot(tmp_path, cli):
+def test_the_demo_trains_and_finds_its_slow_worker_with_no_op_recorded(tmp_path, cli):
     demo = start(tmp_path, "--stay")
     try:
         server = printed(demo, tmp_path, r"query with --server (\S+)\. ")[1]
@@ -44,15 +42,14 @@ def test_the_demo_trains_finds_its_slow_worker_and_leaves_a_snapshot(tmp_path, c
         status = stop(demo, signal.SIGINT)
     text = (tmp_path / "out").read_text()
     assert status == 0, text
-    assert (run["workers"], run["steps"]) == (job.WORKERS, job.STEPS)
+    assert (run["workers"], run["steps"], run["ops"], run["state"]) == (job.WORKERS, job.STEPS, 0, "finished")
     first_loss, last_loss = map(float, re.search(r"fell from (\S+) to (\S+)\.", text).groups())
     assert last_loss < first_loss / 2
-    assert 'opcollector_op_self_seconds_total{op_type="' in text
-    ((worker, since_step, op),) = re.findall(r"Found: (\S+), since step (\d+), because of (\w+)", text)
-    assert (worker, op) == (f"rank-{job.SLOW_RANK}", "Blur")
-    assert abs(int(since_step) - job.SLOW_FROM_STEP) <= 3
-    snapshot = Path(re.search(r"^/.*\.profile\.pb$", text, re.MULTILINE)[0])
-    assert any("blur" in node.name for node in ProfileProto.FromString(snapshot.read_bytes()).nodes.values())
+    assert re.findall(r"^\$ opcollector (\w+)", text, re.MULTILINE) == ["diagnose", "goodput"]
+    assert 'opcollector_step_duration_seconds_count{run="demo"}' in text
+    ((worker, since_step, function),) = re.findall(r"Found: (\S+), since step (\d+), because of (\w+)", text)
+    assert (worker, function) == (f"rank-{job.SLOW_RANK}", "fetch")
+    assert abs(int(since_step) - job.SLOW_FROM_STEP) <= 5
 
 
 def test_a_demo_that_is_stopped_early_leaves_no_process(tmp_path):

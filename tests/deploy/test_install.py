@@ -27,8 +27,8 @@ def check_install(uv, requirement, folder):
 
     assert run("python", "-c", "import collector; print(collector.__file__)").startswith(str(programs.parent))
     printed = run("opcollector", "demo")
-    assert "opcollector_op_self_seconds_total{" in printed
-    assert any(str(snapshot) in printed for snapshot in folder.glob("*/data/snapshots/*/*.profile.pb"))
+    assert "opcollector_step_duration_seconds_count{" in printed
+    assert "Found: rank-2" in printed
 
 
 def test_wheel_runs_the_demo(uv, tmp_path):

@@ -53,7 +53,10 @@ def with_logged(found: Sequence[Finding], profile: Profile, now_ns: int | None) 
         finding if place is None else _refined(finding, logged[place], coarse_until)
         for finding, place in zip(found, places, strict=True)
     ]
+    highest_step = max(int(rows["last_step"].max(initial=-1)), last_step)
     for place, (old, entry) in enumerate(zip(logged, entries, strict=True)):
+        if (old.since_step or 0) > highest_step + 1:
+            continue  # the selected steps end before it
         open_ns = (entry.ended_ns or now_ns or 0) - entry.opened_ns
         if place not in places and _stands(old, open_ns, found, coarse_until):
             findings.append(_ended(old, last_step))

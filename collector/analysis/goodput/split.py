@@ -16,6 +16,7 @@ from collector.analysis.diagnosis.steps.table import PLANNED_PHASES, StepTable
 from collector.analysis.goodput.lives import Timeline, longest_timeline, own_numbers, renumbered
 from collector.model.profile import Profile
 from collector.model.vitals import COUNT_PREFIX
+from collector.model.worker_info import Overhead
 
 PARTS = {
     "productive": "steps that moved the job on",
@@ -71,7 +72,7 @@ def goodput_of(job: Job, *, until_now: bool = True) -> Goodput:
 
     hangs_ns = _ended_hangs(profile)
     kept = _kept_shares(table, timeline)
-    parts.update(_in_steps(table, timeline, hangs_ns, kept))
+    parts.update(_in_steps(table, timeline, hangs_ns, kept, _always_on_share(profile)))
     parts["startup"] += timeline.startup_ns
 
     notes = _notes(table)
@@ -115,7 +116,16 @@ def _kept_shares(table: StepTable, timeline: Timeline) -> Values:
     return kept
 
 
-def _in_steps(table: StepTable, timeline: Timeline, hangs_ns: dict[int, int], kept: Values) -> dict[str, int]:
+def _always_on_share(profile: Profile) -> float:
+    """What vitals and stack samples cost, as the workers have measured it; 0 while it is within its error."""
+    measured = [worker.info.overhead for _, worker in sorted(profile.workers.items()) if worker.info.overhead]
+    best_known = max(measured, key=lambda one: one.compared_steps, default=Overhead())
+    return best_known.layers_share if best_known.layers_share > best_known.layers_error else 0.0
+
+
+def _in_steps(
+    table: StepTable, timeline: Timeline, hangs_ns: dict[int, int], kept: Values, always_on_share: float
+) -> dict[str, int]:
     """Takes each loss out of each step in turn; what is left is productive. Removes the hangs that it has placed."""
     left_ns = np.nan_to_num(table.run_ns)
     parts: dict[str, Values] = {name: np.zeros(len(table)) for name in PARTS}
@@ -142,6 +152,7 @@ def _in_steps(table: StepTable, timeline: Timeline, hangs_ns: dict[int, int], ke
     explained_ns += take("startup", excess_ns * is_first_step)
     explained_ns += take("stalls", excess_ns * ~is_first_step)
     take("waiting", slow_worker_wait_ns(table) - explained_ns if table.has_waits else left_ns * 0)
+    take("overhead", left_ns * always_on_share)
     take("repeated", left_ns * (1 - kept))
     take("productive", left_ns.copy())
 

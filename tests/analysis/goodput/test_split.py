@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from collector.analysis.goodput.split import goodput_of
 from collector.model.history.steps import coarsen_steps
+from collector.model.worker_info import Overhead
 from collector.proto.v1.findings_pb2 import Finding
 from collector.proto.v1.journal_pb2 import FindingLog, LoggedFinding, Record
 from tests.analysis.diagnosis.hangs.scenes import SECOND, Scene, done, pending, waiting
@@ -71,6 +72,16 @@ def test_a_restart_from_a_checkpoint(numbers_again):
     job = live(scene, numbers_again, startup=7, vitals=lambda *_: {"count_tokens": 1}).job()
     assert seconds_of(job) == {"productive": 99.5, "checkpoint": 0.5, "startup": 12, "down": 30, "repeated": 10}
     assert (goodput_of(job).restarts, goodput_of(job).work) == (1, {"tokens": 400})
+
+
+def test_the_cost_of_profiling_is_overhead():
+    job = Scene(1).steps(range(100), lambda number: 1 + 0.5 * (number == 60)).job()
+    rows, worker = job.profile.steps, job.profile.workers["rank-0"]
+    is_profiled = (rows["step"] == 60).astype(int)
+    rows = rows.with_columns(profiled=is_profiled, overhead_ns=is_profiled * SECOND // 2)
+    measured = replace(worker, info=replace(worker.info, overhead=Overhead(50, layers_share=0.02, layers_error=0.01)))
+    job = replace(job, profile=replace(job.profile, steps=rows, workers={"rank-0": measured}))
+    assert seconds_of(job) == {"productive": 98, "overhead": 2.5}
 
 
 def test_numbers_that_start_over_in_each_epoch_repeat_nothing():

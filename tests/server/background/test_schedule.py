@@ -33,7 +33,7 @@ def test_many_live_runs_all_get_their_turn_within_the_budget_and_one_that_stops_
     runs = {name: run_of(connected_ns=START) for name in range(100)}
     looks = watch(runs, lambda now_ns: range(100 if now_ns < START + 200 * SECOND else 99), 300, SECOND // 10)
     assert sum(map(len, looks.values())) * 0.1 < 0.26 * 300
-    assert max(later - earlier for own in looks.values() for earlier, later in pairwise(own)) < 60
+    assert max(later - earlier for own in looks.values() for earlier, later in pairwise(own)) < 70
     assert any(208 < moment < 212 for moment in looks[99])
 
 

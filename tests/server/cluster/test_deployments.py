@@ -69,5 +69,5 @@ def test_nats_accepts_its_configuration_and_syncs_before_it_acknowledges(outside
 def test_the_demo_sends_to_one_collector_and_asks_the_other(outside):
     outside("nats-server")
     printed = output(sys.executable, "-m", "collector.demo.cluster")
-    assert re.search(r"^\W*demo\W+4\W", printed, re.MULTILINE), printed
+    assert re.search(r"^\W*demo\W+finished\W+4\W", printed, re.MULTILINE), printed
     assert "rank-2" in printed

@@ -63,7 +63,7 @@ class Schedule:
         began_ns, ended_ns = span_ns
         self._seen[name] = _Seen(changed_ns, began_ns, wants_another=again)
         spent_ns = max(ended_ns - began_ns, 0)
-        self._rested_ns[lane] = max(self._rested_ns[lane], ended_ns) + spent_ns * lane.value
+        self._rested_ns[lane] = max(self._rested_ns[lane], began_ns) + spent_ns * (1 + lane.value)
 
 
 def _lane_of(state: RunState, seen: _Seen, now_ns: int) -> Lane | None:

@@ -1,9 +1,15 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from collector.analysis.diagnosis.findings import Verdict
 from collector.analysis.diagnosis.hangs.stuck import find_hangs
 from collector.model.pulses import GroupProgress
+from collector.model.selection import select
+from collector.model.tiers import Tier
+from collector.proto.v1.query_pb2 import Selector
 from tests.analysis.diagnosis.hangs.scenes import EPOCH, SECOND, Scene, done, pending, waiting
 
 OTHERS_WAIT = waiting([0, 1, 3], pending("0", 21))
@@ -27,6 +33,12 @@ def test_a_stopped_rank_is_named_within_ten_seconds(step_seconds):
     assert scene.hold(4, OTHERS_WAIT).verdicts() == []
     (hang,) = scene.hold(5, OTHERS_WAIT).findings()
     assert (hang.kind.value, hang.cause.value, hang.workers) == ("hang", "stopped", ("rank-2",))
+
+
+def test_earlier_steps_of_a_run_that_hangs_have_no_hang():
+    job = held_up_by_rank_2(60).job()
+    earlier = select(job.profile, Selector(last_step=10), job.now_ns, Tier.NO_OPS)
+    assert find_hangs(replace(job, profile=earlier), ()) == Verdict(not_judged=[])
 
 
 def test_long_steps_are_no_silence():
