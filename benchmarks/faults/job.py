@@ -78,15 +78,20 @@ def update_cache():
     lock.acquire()
 
 
-class SlowDisk(io.BytesIO):
+class SlowDisk(io.FileIO):
     def __init__(self, seconds):
-        super().__init__()
+        super().__init__(FOLDER / "checkpoint.pt", "w")
         self.seconds = seconds
 
     def write(self, data):
         time.sleep(self.seconds)
         self.seconds = 0
         return super().write(data)
+
+
+def save_checkpoint(seconds):
+    with SlowDisk(seconds) as file:
+        torch.save(torch.ones(1000), file)
 
 
 def slow_link(_state, bucket):
@@ -197,7 +202,7 @@ def inject():
     if is_on("leak"):
         kept.append(torch.ones(int(CASE.size * 5 * 2**20)))
     if is_on("checkpoint") and (here.step - CASE.first) % CASE.period == 0:
-        torch.save(torch.ones(1000), SlowDisk(EXTRA_SECONDS * CASE.period))
+        save_checkpoint(EXTRA_SECONDS * CASE.period)
     if is_on("lock") or is_on("stop") or is_on("kill"):
         (FOLDER / "onset").write_text(str(time.time()))
     if is_on("lock"):
@@ -219,7 +224,7 @@ def do_routine(model):
                 model(torch.ones(BATCH, WIDTH))
         model.train()
     if here.step and here.step % SAVE_EVERY == 0 and here.rank == 0:
-        torch.save(torch.ones(1000), SlowDisk(5 * STEP_SECONDS))
+        save_checkpoint(5 * STEP_SECONDS)
 
 
 def start_neighbours():
