@@ -19,7 +19,7 @@ from collector.analysis.device_time.spans import (
     stretch_spans,
     times_of,
 )
-from collector.model.intervals import Times, covered_ns, uncovered
+from collector.model.intervals import Times, covered_ns, uncovered, union
 from collector.model.ops import Kind
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.recording import is_accelerator
@@ -84,8 +84,9 @@ class Breakdown:
             spans = stretch_spans(stream, starts, ends)
             if device == _HOST and len((steps := self._spans.of(stream))[0]):
                 spans = steps
-            gaps = uncovered(*spans, starts, ends)
-            sums.update(self._busy_times(stream, starts, ends, is_host=device == _HOST))
+            busy = union(starts, ends)
+            gaps = uncovered(*spans, *busy)
+            sums.update(self._busy_times(stream, starts, ends, covered_ns(*busy), is_host=device == _HOST))
             sums["idle_ns"] += int((gaps[1] - gaps[0]).sum())
             if device != _HOST:
                 idle.update(self._explain(stream, [one for one in on_host if one.stream == stream[0].stream], gaps))
@@ -101,18 +102,23 @@ class Breakdown:
         row.overlap_pct = round(100 * overlap_ns / max(in_collectives_ns, 1), 2)
         return row
 
-    def _busy_times(self, events: Sequence[WorkerEvents], starts: Times, ends: Times, is_host: bool) -> dict[str, int]:
+    def _busy_times(
+        self, events: Sequence[WorkerEvents], starts: Times, ends: Times, busy_ns: int, *, is_host: bool
+    ) -> dict[str, int]:
         """A moment counts for the first of these that runs in it: compute, a collective, input, anything else."""
         kinds = np.concatenate([self._ops.kinds_of_events(one.batch) for one in events])
 
         def of_kind(kind: Kind) -> _Intervals:
-            own = kinds == kind
-            return (starts, ends) if own.all() else (starts[own], ends[own])
+            own = kinds == np.int8(kind)
+            if own.all():
+                return starts, ends
+            rows = np.flatnonzero(own)
+            return starts[rows], ends[rows]
 
         compute = _joined(*_host_compute(events, starts, ends, kinds)) if is_host else of_kind(Kind.COMPUTE)
         collectives, waits = of_kind(Kind.COLLECTIVE), of_kind(Kind.INPUT)
-        busy_ns = covered_ns(starts, ends)
-        compute_ns = busy_ns if compute[0] is starts else covered_ns(*compute)
+        only_computes = compute[0] is starts
+        compute_ns = busy_ns if only_computes else covered_ns(*compute)
         in_collectives_ns = covered_ns(*collectives)
         with_collectives_ns = covered_ns(*_joined(compute, collectives)) if in_collectives_ns else compute_ns
         with_input_ns = covered_ns(*_joined(compute, collectives, waits)) if len(waits[0]) else with_collectives_ns

@@ -14,6 +14,7 @@ from collector.proto.v1.query_pb2 import Selector
 from collector.queries.query import Query, Request, Response, Selection
 
 _WORKERS_AT_ONCE = 32
+_MOST_TURNS = 8  # each costs time for every worker of the run, and its workers share one budget for events
 _FIELDS = {Tier.STEPS: "steps", Tier.OP_HISTORY: "op_history", Tier.EVENTS: "events", Tier.STACKS: "stack_history"}
 
 
@@ -102,5 +103,6 @@ class Context:
     def events_in_turns(self) -> Iterator[tuple[WorkerEvents, ...]]:
         """All selected events, a few workers' at a time, so that a large run's are never in memory together."""
         names = sorted(self.profile.workers)
-        for first in range(0, len(names), _WORKERS_AT_ONCE):
-            yield self.events_of(names[first : first + _WORKERS_AT_ONCE])
+        at_once = max(_WORKERS_AT_ONCE, len(names) // _MOST_TURNS)
+        for first in range(0, len(names), at_once):
+            yield self.events_of(names[first : first + at_once])

@@ -67,8 +67,9 @@ def times_of(batches: Sequence[EventBatch]) -> tuple[Times, Times]:
     ends = np.concatenate([batch.packed["duration_ns"] for batch in batches], dtype=np.int64, casting="unsafe")
     first = 0
     for batch in batches:
-        starts[first : first + len(batch)] += batch.base_ns
-        first += len(batch)
+        end = first + len(batch)
+        starts[first:end] += batch.base_ns
+        first = end
     ends += starts
     return starts, ends
 

@@ -86,8 +86,8 @@ class _Attribution:
         devices = np.asarray(trace.device)[rows]
         for step, device, members in by_step_and_core(steps, step_of(self._issued[rows]), devices, self._start[rows]):
             batches.append(self._batch(step, device, rows[members], op_id))
-        for index, peak in self._memory.peaks(step_of(self._memory.time_ns), op_id):
-            _attach(peak, steps[index].id if index >= 0 else None, batches)
+        peaks = self._memory.peaks(step_of(self._memory.time_ns), op_id)
+        _attach(batches, [(steps[index].id if index >= 0 else None, peak) for index, peak in peaks])
 
         distinct: dict[int, Op] = {}
         for op in ops:
@@ -267,8 +267,10 @@ def _shapes_text(inputs: Inputs | None) -> str:
     return shapes_text(shapes_of(inputs)) if inputs else ""
 
 
-def _attach(peak: MemoryPeak, step: StepId | None, batches: list[EventBatch]) -> None:
-    """A peak travels with its own device's events of the step, or else with any of that step, or else the last."""
-    of_step = [place for place, batch in enumerate(batches) if batch.step == step] or [len(batches) - 1]
-    place = next((place for place in of_step if batches[place].device == peak.device), of_step[0])
-    batches[place] = replace(batches[place], memory_peaks=(*batches[place].memory_peaks, peak))
+def _attach(batches: list[EventBatch], peaks: list[tuple[StepId | None, MemoryPeak]]) -> None:
+    """A peak travels with its own device's events of its step, or else with any of that step, or else the last."""
+    of_core = {(batch.step, batch.device): place for place, batch in enumerate(batches)}
+    of_step = {batch.step: place for place, batch in enumerate(batches)}
+    for step, peak in peaks:
+        place = of_core.get((step, peak.device), of_step.get(step, -1))
+        batches[place] = replace(batches[place], memory_peaks=(*batches[place].memory_peaks, peak))

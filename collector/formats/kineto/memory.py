@@ -53,27 +53,31 @@ class MemoryUse:
         """Each step's peak on each device. `step` has the step of each of `time_ns`."""
         op_ids = np.where(self._holder >= 0, op_of_row[self._outermost_operators()], np.uint64(_NO_OP))
         for device in self._samples:
-            own = np.flatnonzero(self._device == device)
-            change = self._change[own]
-            level = self._level(own)
-            # Just before a release more was in use, and no allocation of this step may show that.
-            level_before = level - np.minimum(change, 0)
-            released = _next_at_same_address(self._address[own])
-            can_be_followed = (change > 0) & (self._address[own] != 0)
+            yield from self._peaks_of(device, step, op_ids)
 
-            for index in np.unique(step[own]).tolist():
-                candidates = np.flatnonzero(step[own] == index)
-                at = int(candidates[level_before[candidates].argmax()])
-                done = at + 1 if change[at] > 0 else at  # how many of the changes had happened
-                alive = own[:done][can_be_followed[:done] & (released[:done] >= done)]
-                peak = MemoryPeak(
-                    device=self._trace.device_name(device),
-                    time_ns=int(self.time_ns[own[at]]),
-                    allocated_bytes=max(int(level_before[at]), 0),
-                    reserved_bytes=int(self._reserved[own[at]]),
-                    alive_bytes=_sum_by_op(op_ids[alive], self._change[alive]),
-                )
-                yield index, peak
+    def _peaks_of(self, device: int, step: Rows, op_ids: NDArray[np.uint64]) -> Iterator[tuple[int, MemoryPeak]]:
+        own = np.flatnonzero(self._device == device)
+        change, step = self._change[own], step[own]
+        # Just before a release more was in use, and no allocation of its step may show that.
+        level = self._level(own) - np.minimum(change, 0)
+        by_step_and_level = np.lexsort((-level, step))
+        _, firsts = np.unique(step[by_step_and_level], return_index=True)
+
+        released = _next_at_same_address(self._address[own])
+        can_be_followed = (change > 0) & (self._address[own] != 0)
+        alive, done = np.zeros(0, np.intp), 0
+        for at in np.sort(by_step_and_level[firsts]).tolist():
+            done_before, done = done, at + 1 if change[at] > 0 else at  # how many of the changes have happened
+            alive = np.concatenate((alive, done_before + np.flatnonzero(can_be_followed[done_before:done])))
+            alive = alive[released[alive] >= done]
+            peak = MemoryPeak(
+                device=self._trace.device_name(device),
+                time_ns=int(self.time_ns[own[at]]),
+                allocated_bytes=max(int(level[at]), 0),
+                reserved_bytes=int(self._reserved[own[at]]),
+                alive_bytes=_sum_by_op(op_ids[own[alive]], change[alive]),
+            )
+            yield int(step[at]), peak
 
     def _outermost_operators(self) -> NDArray[np.int32]:
         """The op that the user called, such as `aten::conv2d`. The innermost is nearly always `aten::empty`."""

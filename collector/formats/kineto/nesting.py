@@ -180,7 +180,8 @@ class Nesting:
                 annotations, operator = self.paths.extend(annotations, self._names[name]), ""
             else:
                 operator = self._names[name]
-                if cost := self._cost(row, name):
+                inputs = self._trace.inputs[row]
+                if inputs is not None and (cost := self._cost(name, inputs)):
                     self._add_cost(row, cost, around=costed)
                     costed = row
         number = self.sites.get(site)
@@ -225,10 +226,7 @@ class Nesting:
         stack = self.paths.graft(frame.stack, backward.frame.stack, stack)
         return (scope if frame.modules == backward.frame.modules else frame.modules), stack
 
-    def _cost(self, row: int, name: int) -> Cost | None:
-        inputs = self._trace.inputs[row]
-        if inputs is None:
-            return None
+    def _cost(self, name: int, inputs: Inputs) -> Cost | None:
         if (name, inputs) not in self._known_costs:
             self._known_costs[name, inputs] = cost_of(self._names[name], inputs)
         return self._known_costs[name, inputs]
