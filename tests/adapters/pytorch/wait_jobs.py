@@ -1,6 +1,7 @@
 """Two ranks, of which rank 1 is slow by `DELAY_MS` in each step. See cases.py."""
 
 import time
+from pathlib import Path
 
 import cases
 import torch
@@ -63,8 +64,8 @@ def ddp_slow_backward():
 
 @ranks(2)
 def ddp_with_buffers():
-    """Rank 0 broadcasts them at the start of each forward pass, so here it is rank 0 that waits for its reader."""
-    train(DistributedDataParallel(layers(nn.BatchNorm1d(8)), find_unused_parameters=True))
+    """Rank 0 broadcasts them at the start of each forward pass, and so waits there."""
+    train(DistributedDataParallel(layers(nn.BatchNorm1d(8))))
 
 
 @ranks(2)
@@ -143,10 +144,8 @@ def functional():
 def fsdp2():
     from torch.distributed.device_mesh import init_device_mesh
 
-    try:
-        from torch.distributed.fsdp import fully_shard
-    except ImportError:
-        return None
+    from torch.distributed.fsdp import fully_shard
+
     model, mesh = layers(), init_device_mesh("cpu", (2,))
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
@@ -169,11 +168,17 @@ def pipeline():
         optimizer.step()
 
 
+@ranks(2)
+def pipeline_by_hand():
+    exchange = distributed.send if distributed.get_rank() else distributed.recv
+    train(layers(), after=lambda: exchange(torch.ones(1), 1 - distributed.get_rank()))
+
+
 def _stuck(exchange):
     """Rank 1 stays away from the exchange until the test has seen that."""
     train(DistributedDataParallel(layers()), before=lambda: None)
     deadline = time.monotonic() + 200
-    while distributed.get_rank() == 1 and not cases.Path("go-on").exists() and time.monotonic() < deadline:
+    while distributed.get_rank() == 1 and not Path("go-on").exists() and time.monotonic() < deadline:
         time.sleep(0.05)
     exchange()
 

@@ -9,6 +9,7 @@ import torch
 from collector.adapters.pytorch import private
 from collector.adapters.pytorch.hooks.wrapping import instances, shielded, wrap
 
+_PIPELINE_STEPS = 3
 _DDP = "torch.nn.parallel:DistributedDataParallel"
 
 
@@ -33,6 +34,7 @@ roles: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 """By process group: "data" or "pipeline"."""
 
 _users_seen: set[str] = set()
+_transfer_steps: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 
 
 class Transfer(NamedTuple):
@@ -69,6 +71,19 @@ def is_distributed() -> bool:
 
 def has_ddp() -> bool:
     return _DDP in _users_seen
+
+
+def note_transfer(group: Any, step: int) -> None:
+    """A group without a role that sends or receives in several steps in a row is a pipeline written by hand."""
+    if group in roles:
+        return
+    steps = _transfer_steps.setdefault(group, [])
+    if step - 1 not in steps and step not in steps:
+        steps.clear()
+    if step not in steps:
+        steps.append(step)
+    if len(steps) >= _PIPELINE_STEPS:
+        roles[group] = "pipeline"
 
 
 def _noting(user: _User) -> Callable[..., Any]:

@@ -46,11 +46,15 @@ def install_for_gpus() -> None:
 
 
 def _waiting(*_args: Any, **_kwargs: Any) -> Finish | None:
+    return _enter_wait("")
+
+
+def _enter_wait(direction: str) -> Finish | None:
     leave = _watch_hook()
     call_log = modules.state.call_log
     if leave is None or call_log is None:
         return leave
-    return shielded(_finish_both, call_log.enter_wait(), leave)
+    return shielded(_finish_both, call_log.enter_wait(direction), leave)
 
 
 def _finish_both(first: Finish | None, second: Finish | None, error: BaseException | None) -> None:
@@ -88,6 +92,7 @@ def _note_peers(direction: str) -> None:
     def note_transfer(group: Any, work: Any, args: Sequence[Any]) -> None:
         if watch.current is not None and work is not None and len(args) > 1:
             _transfers[work] = groups.Transfer(weakref.ref(group), direction, args[1])
+            groups.note_transfer(group, watch.current.steps_ended)
 
     note = shielded(note_transfer)
     transfer.__code__ = transfer.__code__.replace(co_name=direction)  # for pybind11; see `around`
@@ -96,10 +101,11 @@ def _note_peers(direction: str) -> None:
 
 
 def _work_awaited(work: Any, *_args: Any, **_kwargs: Any) -> Finish | None:
-    leave = _waiting()
-    if leave is None or not _transfers or work not in _transfers:
+    transfer = _transfers.get(work) if _transfers else None
+    leave = _enter_wait(transfer.direction if transfer else "")
+    if leave is None or transfer is None:
         return leave
-    groups.awaited.append(_transfers[work])
+    groups.awaited.append(transfer)
     return shielded(_finish_both, lambda _error: groups.awaited.clear(), leave)
 
 

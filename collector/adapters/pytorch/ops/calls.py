@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from collector.adapters.pytorch import private
 from collector.adapters.pytorch.hooks import modules
 from collector.adapters.pytorch.hooks.wrapping import Finish, keep_uncompiled, shielded, wrap
-from collector.adapters.pytorch.ops.sightings import Sighting, Stack
+from collector.adapters.pytorch.ops.sightings import Sighting, Stack, Wait
 
 _CHECK_EVERY = 256  # calls
 _HANDLER = handle_torch_function.__code__
@@ -36,7 +36,7 @@ class CallLog:
 
     def __init__(self, check: Callable[[], None]) -> None:
         self.sightings: list[Sighting] = []
-        self.waits: list[tuple[int, int]] = []
+        self.waits: list[Wait] = []
         self.annotations: list[Any] = []  # the `record_function` blocks that the thread has entered
         self.is_on = False
         self._check = check
@@ -99,12 +99,12 @@ class CallLog:
         if resumes_mode:
             self._add_mode()
 
-    def enter_wait(self) -> Finish:
+    def enter_wait(self, direction: str) -> Finish:
         self.note(sys._getframe())
-        return shielded(self._leave_wait, _now_ns())
+        return shielded(self._leave_wait, direction, _now_ns())
 
-    def _leave_wait(self, start_ns: int, _error: object) -> None:
-        self.waits.append((start_ns, _now_ns()))
+    def _leave_wait(self, direction: str, start_ns: int, _error: object) -> None:
+        self.waits.append(Wait(direction, start_ns, _now_ns()))
         self.sightings.append((_now_ns(), None))
 
     def check_now_and_then(self) -> None:

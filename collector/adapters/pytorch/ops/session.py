@@ -64,7 +64,7 @@ class Session:
     def save(self) -> Callable[[], Recording]:
         """Exports a stopped session, and returns what reads it as one step, on any thread.
 
-        The export cannot wait: it takes its start and its devices from Kineto's state, which the next session changes.
+        The export holds the GIL throughout, so on another thread it would stall the next step for just as long.
         """
         result, self._result = self._result, None
         with tempfile.TemporaryDirectory(prefix="opcollector-") as folder:

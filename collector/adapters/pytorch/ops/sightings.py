@@ -6,12 +6,22 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType
+from typing import NamedTuple
 
 Stack = tuple[CodeType | str, ...]
 """Outermost first: the code of a frame, or the name of a module that is being called."""
 
 Sighting = tuple[int, Stack | None]
 """From this time on the thread is in this stack. None: it was until now, and is next seen elsewhere."""
+
+
+class Wait(NamedTuple):
+    """`direction` is "send" or "recv" for a transfer, and else empty."""
+
+    direction: str
+    start_ns: int
+    end_ns: int
+
 
 _OWN_FOLDER = f"{Path(__file__).parents[3]}{os.sep}"
 
