@@ -8,6 +8,7 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from operator import methodcaller
+from types import FrameType
 from typing import Any
 
 import torch
@@ -114,6 +115,17 @@ def may_run_compiled_code() -> bool:
     return DYNAMO in sys.modules and find("torch._dynamo.convert_frame:FRAME_COUNTER") != 0
 
 
+def compiled_calls() -> list[FrameType]:
+    """The frames by which this thread has entered compiled code."""
+    frames = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
 def autograd_is_compiled() -> bool:
     return bool(find("torch._dynamo.compiled_autograd:compiled_autograd_enabled"))
 
@@ -174,7 +186,7 @@ def process_groups() -> dict[Any, str]:
 
 
 def flight_records() -> list[bytes]:
-    """The flight recorders' dumps as JSON: gloo's since torch 2.8 or so, and NCCL's."""
+    """The flight recorders' dumps as JSON: gloo's, which older versions lack, and NCCL's."""
     names = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
     dumps = [find(f"torch._C:_distributed_c10d.{name}") for name in names]
     return [dump() for dump in dumps if dump is not None]

@@ -4,6 +4,7 @@ Importing torch takes seconds, so one process does that, and forks a process for
 nothing of opcollector. Its run has its name, and what it returns is written to `FOLDER/CASE-RANK.json`.
 """
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -48,6 +49,7 @@ def _run_rank(case, folder, rank, count):
 def main(cases):
     import torch._dynamo  # noqa: F401  (every optimizer imports it)
 
+    faulthandler.enable()
     folder = Path(sys.argv[1])
     for name in sys.argv[2:]:
         count = getattr(cases[name], "ranks", 1)
@@ -61,4 +63,4 @@ def main(cases):
         for process in processes:
             process.kill()
         if failed:
-            sys.exit(f"the case {name} failed")
+            sys.exit(f"the case {name} failed: {[process.exitcode for process in processes]}")

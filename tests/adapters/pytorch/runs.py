@@ -1,14 +1,16 @@
 """What the PyTorch tests share: commands under `opcollector exec`, and what the daemon holds of a run."""
 
+import functools
 import io
 import json
-import statistics
 import subprocess
 from collections import Counter, defaultdict
 
 from collector import QueryClient
 from collector.formats.tfprof.snapshot import read_snapshot
 from tests.daemons import COMMAND, environment
+
+JOB_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def under_exec(address, run, *command, profile_every=1):
@@ -50,14 +52,24 @@ def steps_of(daemon, run):
     return dict(workers)
 
 
-def median_ms(steps, vital):
-    return statistics.median(step[vital] for step in steps) / 1e6
+def asleep_ms(steps, outside):
+    """The time in which a step neither ran nor wanted to, less a vital. The least, since load only adds to it."""
+    lengths_ns = [step["between_ns"] + step["duration_ns"] for step in steps]
+    awake_ns = [step["cpu_ns"] + step["runqueue_ns"] + step[outside] for step in steps]
+    return min(length - awake for length, awake in zip(lengths_ns[2:], awake_ns[2:], strict=True)) / 1e6
+
+
+@functools.cache
+def version_of(python):
+    script = "from importlib.metadata import version; print(version('torch'))"
+    version = subprocess.run([python, "-c", script], capture_output=True, text=True, check=True).stdout
+    return tuple(map(int, version.split(".")[:2]))
 
 
 def run_cases(python, script, daemon, folder, *cases, profile_every=None, env=None):
     """Runs cases of a script under `exec`, each as a run of its name. See cases.py."""
     command = under_exec(daemon.address, "cases", python, script, folder, *cases, profile_every=profile_every)
-    env = environment({"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **(env or {})})
+    env = environment(JOB_ENVIRONMENT | (env or {}))
     done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=550, cwd=folder)
     assert done.returncode == 0, done.stderr
     return done

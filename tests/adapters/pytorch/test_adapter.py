@@ -13,7 +13,7 @@ from collector import OpMetricsDb
 from collector.formats.files import read_profile
 from collector.formats.tfprof.snapshot import read_snapshot
 from tests.adapters.pytorch.runs import counts_by_step, summary, top, under_exec
-from tests.daemons import Daemon, environment
+from tests.daemons import environment
 
 pytestmark = pytest.mark.interop
 
@@ -21,17 +21,11 @@ JOBS = Path(__file__).with_name("jobs.py")
 
 
 @pytest.fixture(scope="module")
-def daemon(tmp_path_factory):
-    with Daemon(tmp_path_factory.mktemp("pytorch"), "--snapshot-interval", 0) as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-def job(outside, daemon):
+def job(python, daemon):
     """Runs a job, under `exec` if it is given a run's name."""
 
     def start(name, *args, run=None, server=daemon.address, check=True, **options):
-        command = [outside("torch"), JOBS, name, *args]
+        command = [python, JOBS, name, *args]
         command = under_exec(server, run, *command, **options) if run else command
         env = environment({"OPCOLLECTOR_SERVER": server})
         done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=400)
@@ -217,8 +211,8 @@ def test_an_exception_fails_the_open_step_and_keeps_its_ops(job, daemon, product
     assert products(run) == {0: 2, 1: 2, 2: 2}
 
 
-def test_ctrl_c_ends_the_script_as_usual_and_its_steps_arrive(outside, daemon, run):
-    command = under_exec(daemon.address, run, outside("torch"), JOBS, "interrupted")
+def test_ctrl_c_ends_the_script_as_usual_and_its_steps_arrive(python, daemon, run):
+    command = under_exec(daemon.address, run, python, JOBS, "interrupted")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=environment(), **pipes) as process:
         try:

@@ -137,6 +137,7 @@ def lightning_trainer_resumed():
 
 def _deepspeed(stage, last_step, checkpoint=None):
     """With two groups of parameters, as for weight decay, ZeRO calls its inner optimizer twice in a step."""
+    deepspeed.ops.__compatible_ops__.clear()  # or it compiles a C++ extension first
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     optimizer = torch.optim.AdamW([{"params": layer.parameters()} for layer in model])
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2}

@@ -6,7 +6,6 @@ of Kineto's and ends at a later CUDA call, and a session that starts before then
 """
 
 import os
-import statistics
 import time
 from collections.abc import MutableMapping
 
@@ -23,8 +22,6 @@ _SAFE_SINCE = (12, 6)
 _REST_STEPS = 3  # after detaching, no session starts for so many steps and seconds
 _REST_S = 1.0
 _MAX_FAILURES = 3
-_COMPARED_STEPS = 30
-_LASTING_COST = 0.05
 
 
 class KernelTracing:
@@ -46,10 +43,6 @@ class KernelTracing:
         self._rest_until_step = 0
         self._rest_until_s = 0.0
         self._failures = 0
-        self._has_traced = False
-        self._is_tracing = False
-        self._before_ns: list[int] = []  # plain steps before the first session with kernels
-        self._after_ns: list[int] = []
 
     def may_trace(self) -> bool:
         """Whether a session that starts now on a GPU traces kernels. Raises `NotTraced` if none may start."""
@@ -68,7 +61,6 @@ class KernelTracing:
 
     def started(self) -> None:
         """A session that is abandoned, as for the job's own profiler, must not detach."""
-        self._has_traced = self._is_tracing = True
         self._set_teardown("0")
 
     def before_stop(self) -> None:
@@ -94,28 +86,7 @@ class KernelTracing:
         return Recording()
 
     def step_ended(self) -> None:
-        """Compares the steps before the first tracing with those after, since a cost that stays shows only so."""
         self._steps += 1
-        was_tracing, self._is_tracing = self._is_tracing, False
-        end = self._client.meter.last_end
-        if was_tracing or end is None or len(self._after_ns) >= _COMPARED_STEPS:
-            return
-        if not self._has_traced:
-            if self._steps > 1:  # the first step warms up
-                self._before_ns = [*self._before_ns[1 - _COMPARED_STEPS :], end.length_ns]
-            return
-        self._after_ns.append(end.length_ns)
-        if len(self._after_ns) == _COMPARED_STEPS and len(self._before_ns) > 1:
-            self._compare()
-
-    def _compare(self) -> None:
-        before_ns = statistics.median_high(self._before_ns)
-        rise = statistics.median_low(self._after_ns) / max(before_ns, 1) - 1
-        if rise > _LASTING_COST:
-            self._client.monitor.warn(
-                f"steps are {rise:.0%} slower since kernels were first traced ({_COMPARED_STEPS} steps after, against "
-                f"{len(self._before_ns)} before); if tracing is the cause, {CHOICE_VARIABLE}=never avoids it"
-            )
 
     def _is_requested(self) -> bool:
         return self._choice == "always" or self._client.profile_every > 0

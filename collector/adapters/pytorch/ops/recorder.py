@@ -21,7 +21,7 @@ from collector.adapters.pytorch import private
 from collector.adapters.pytorch.hooks import graphs, phases
 from collector.adapters.pytorch.hooks.wrapping import instances, shielded
 from collector.adapters.pytorch.ops import calls
-from collector.adapters.pytorch.ops.session import Session, silence_kineto
+from collector.adapters.pytorch.ops.session import Session, is_within_recorded_region, silence_kineto
 
 _HANDOVER_TIMEOUT_S = 60.0
 _LIMIT_CHECK_EVERY_S = 0.5
@@ -67,6 +67,8 @@ class Recorder:
     def start(self, limit_s: float, *, kernels: bool) -> Session | None:
         """Starts a session on this thread, if nothing stands in the way, to be abandoned after `limit_s` of work."""
         if not private.can_measure("ops") or "ops" in private.lost or not may_switch():
+            return None
+        if is_within_recorded_region():
             return None
         self._stop_inherited()
         with self._claiming:

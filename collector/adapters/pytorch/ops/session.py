@@ -17,6 +17,8 @@ from collector.adapters.pytorch.ops.calls import CallLog
 from collector.adapters.pytorch.ops.reading import read_step
 from collector.model.recording import Recording
 
+_MARK = "recorded by opcollector"
+
 
 def silence_kineto() -> None:
     """Kineto prints two lines for each session. It reads this variable once, at the first session of the process."""
@@ -39,8 +41,6 @@ class Session:
         self._end_ns = 0
 
     def start(self) -> None:
-        if self.has_kernels:
-            wait_for_gpus()  # or the step would begin with kernels of the one before
         private.start_profiler(kernels=self.has_kernels)
         self._calls.start()
         self.running = True
@@ -51,6 +51,7 @@ class Session:
         self._calls.stop()
         if private.profiler_is_on():
             self._end_annotations(was_running)
+            _mark_compiled_calls()
             self._end_ns = time.time_ns()
             self._result = private.stop_profiler()
         self.stopped.set()
@@ -83,6 +84,20 @@ class Session:
         for block in reversed(blocks):
             if getattr(block, "record", None) is not None and block.run_callbacks_on_exit:
                 private.end_annotation(block.record)
+
+
+def is_within_recorded_region() -> bool:
+    """Whether a compiled region that an earlier session saw begin is still running, so that no session may start.
+
+    That happens where the optimizer steps within a compiled function. The region's record is like a block's, but it is
+    opened in C++ and cannot be ended early.
+    """
+    return any(_MARK in frame.f_locals for frame in private.compiled_calls())
+
+
+def _mark_compiled_calls() -> None:
+    for frame in private.compiled_calls():
+        frame.f_locals[_MARK] = True  # lasts exactly as long as the call
 
 
 def wait_for_gpus() -> None:

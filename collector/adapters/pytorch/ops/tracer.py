@@ -7,9 +7,10 @@ import torch
 from collector.adapters.pytorch import private
 from collector.adapters.pytorch.device import Device
 from collector.adapters.pytorch.ops.kernels import KernelTracing
-from collector.adapters.pytorch.ops.recorder import Recorder
+from collector.adapters.pytorch.ops.recorder import Recorder, may_switch
 from collector.adapters.pytorch.ops.session import Session, wait_for_gpus
 from collector.adapters.sampled_steps import NotTraced
+from collector.client.clock import now_ns
 from collector.client.worker import Client
 from collector.model.recording import Recording
 
@@ -26,11 +27,16 @@ class TorchTracer:
         self._device = device
         self._session: Session | None = None
 
-    def start(self) -> None:
+    def start(self) -> int:
+        """Returns for how long it waited for the GPU, or the step would begin with kernels of the one before."""
         before = self._client.meter.last_end
         limit_s = max(_LEAST_LIMIT_S, _LIMIT_IN_STEPS * before.length_ns / 1e9 if before else 0)
         on_gpu = torch.cuda.is_initialized() and private.can_measure("ops") and private.can_trace_kernels()
         kernels = on_gpu and self._kernels.may_trace()
+        asked_ns = now_ns()
+        if kernels and may_switch():
+            wait_for_gpus()
+        waited_ns = now_ns() - asked_ns
         try:
             self._session = self._recorder.start(limit_s, kernels=kernels)
         except Exception:
@@ -40,6 +46,7 @@ class TorchTracer:
             raise NotTraced
         if kernels:
             self._kernels.started()
+        return waited_ns
 
     def settle(self) -> None:
         session = self._session
