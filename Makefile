@@ -6,11 +6,12 @@ JOBS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count() + 1, 8))")
 PYTEST = $(BIN)/pytest -q --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 OLDEST_PYTHON := 3.10
 NEWEST_PYTHON := 3.15
+OLDEST_TORCH := 2.4.1
 CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
 envs = $(foreach name,$(1),.envs/$(name)/.ready)
 OUTSIDE := $(call envs,tensorflow xprof torch jax tools debian nats)
 
-.PHONY: install demo run cluster test test-interop soak lint proto proto-check proto-baseline bench lock
+.PHONY: install demo run cluster test test-interop test-torch-versions test-gpu soak lint proto proto-check proto-baseline bench lock
 
 install: .venv/.ready
 
@@ -28,6 +29,16 @@ test: install
 
 test-interop: install $(OUTSIDE) $(call envs,oldest newest kubernetes uv)
 	$(PYTEST) -m interop
+
+# The PyTorch tests with the oldest and the newest torch. CI leaves this out: the newest is a CUDA build of over 5 GB.
+test-torch-versions: install $(call envs,torch-oldest torch-newest)
+	for version in oldest newest; do \
+		TORCH_PYTHON=$(CURDIR)/.envs/torch-$$version/bin/python \
+		$(PYTEST) tests/adapters/pytorch --ignore tests/adapters/pytorch/test_trainers.py || exit 1; done
+
+# Without a GPU nothing is installed, and each test says why it is skipped. TORCH_PYTHON names a Python of your own.
+test-gpu: install $(if $(TORCH_PYTHON),,$(if $(shell command -v nvidia-smi),$(call envs,torch-newest)))
+	$(BIN)/pytest -q -m gpu
 
 soak: install
 	$(BIN)/python -m tests.soak
@@ -65,7 +76,7 @@ lock: .envs/uv/.ready
 # Each outside Python program has an environment of its own. Frameworks get the project too, as in a user's job.
 .envs/%/.ready: requirements/%.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet -r $< $(if $(filter $*,tensorflow torch jax),-e .)
+	$(@D)/bin/pip install --quiet -r $< $(if $(filter $*,tensorflow torch torch-newest jax),-e .)
 	touch $@
 
 # The two ends of what the client supports, each with a Python of its own.
@@ -75,6 +86,13 @@ $(call envs,oldest newest): .envs/%/.ready: requirements/%.txt pyproject.toml
 	rm -rf $(@D)
 	$(CONDA) "$(CURDIR)/$(@D)" python=$(VERSION) pip
 	$(@D)/bin/python -m pip install --quiet --root-user-action ignore -r $< -e .
+	touch $@
+
+# PyPI has no CPU build of torch.
+.envs/torch-oldest/.ready: pyproject.toml
+	rm -rf $(@D)
+	$(CONDA) "$(CURDIR)/$(@D)" python=3.11 pip 'pytorch=$(OLDEST_TORCH)=cpu_generic*'
+	$(@D)/bin/python -m pip install --quiet --root-user-action ignore -e .
 	touch $@
 
 # Go compiles pprof on its first use, which would otherwise take a minute or more out of a test.

@@ -69,7 +69,8 @@ class TorchAdapter:
         self._in_model_call = threading.Lock()
         self._earlier_error = getattr(sys, "last_value", None)
 
-        self._watch = watch.Watch(self, client.meter, Device(client))
+        device = Device(client.meter, client.monitor.warn, client.monitor.watch_devices)
+        self._watch = watch.Watch(self, client.meter, device)
         watch.current = self._watch
         watch.attach = None
         loaders.sample_at(client.monitor.loader_address)

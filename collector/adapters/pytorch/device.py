@@ -10,7 +10,7 @@ from collector.adapters.pytorch import private
 from collector.adapters.pytorch.device_times import DeviceTimes, Event
 from collector.adapters.pytorch.hooks import graphs, waits
 from collector.client.clock import now_ns
-from collector.client.worker import Client
+from collector.client.meter.meter import Meter
 
 _MEMORY_EVERY_NS = 100_000_000  # the allocator's statistics are hundreds of numbers
 
@@ -18,9 +18,11 @@ _MEMORY_EVERY_NS = 100_000_000  # the allocator's statistics are hundreds of num
 class Device:
     """Does nothing until a model is on a CUDA or ROCm device. Other devices get the host's vitals alone."""
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._is_settled = not torch.backends.cuda.is_built() or not client.layers.vitals
+    def __init__(self, meter: Meter, warn: Callable[[str], None], watch_devices: Callable[[list[str]], None]) -> None:
+        self._meter = meter
+        self._warn = warn
+        self._watch_devices = watch_devices
+        self._is_settled = not torch.backends.cuda.is_built() or not meter.enabled
         self._index = 0
         self._pid = 0
         self._times: DeviceTimes | None = None
@@ -50,13 +52,13 @@ class Device:
         self._limit_bytes = properties.total_memory
         self._retries = torch.cuda.memory_stats_as_nested_dict(index)["num_alloc_retries"]
         if hasattr(properties, "uuid"):
-            self._client.monitor.watch_devices([f"GPU-{properties.uuid}"])
+            self._watch_devices([f"GPU-{properties.uuid}"])
         if "device time" not in private.lost:
             waits.install_for_gpus()
             self._times = DeviceTimes(self._record)
 
     def begin_step(self) -> None:
-        if self._times is not None and self._client.meter.measuring:
+        if self._times is not None and self._meter.measuring:
             self._guarded(self._begin_step)
 
     def mark(self, phase: str) -> None:
@@ -85,7 +87,7 @@ class Device:
             action(times)
         except Exception as error:  # such as a failed kernel, which the job's own next call reports
             self._times = None
-            self._client.monitor.warn(f"the GPU's time and memory are no longer measured: {error}")
+            self._warn(f"the GPU's time and memory are no longer measured: {error}")
 
     def _begin_step(self, times: DeviceTimes) -> None:
         self._stream = torch.cuda.current_stream(self._index)
@@ -94,7 +96,7 @@ class Device:
     def _end_step(self, times: DeviceTimes) -> None:
         vitals = times.end_step()
         if vitals is not None:
-            self._client.meter.add_late(vitals)
+            self._meter.add_late(vitals)
         times.read_finished()
         if now_ns() - self._memory_read_ns >= _MEMORY_EVERY_NS:
             self._read_memory()
@@ -108,7 +110,7 @@ class Device:
     def _read_memory(self) -> None:
         self._memory_read_ns = now_ns()
         statistics = torch.cuda.memory_stats_as_nested_dict(self._index)
-        meter = self._client.meter
+        meter = self._meter
         meter.set("device_allocated_bytes", statistics["allocated_bytes"]["all"]["current"])
         meter.set("device_peak_bytes", statistics["allocated_bytes"]["all"]["peak"])
         meter.set("device_reserved_bytes", statistics["reserved_bytes"]["all"]["current"])

@@ -1,4 +1,4 @@
-"""Every private name of torch that the adapter uses. Tested with torch 2.4 to 2.14.
+"""Every private name of torch that the adapter uses.
 
 A name that a version lacks costs the one part that needs it, and one line on stderr. Names are written as
 `module:attribute`.
@@ -15,6 +15,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from collector.client.notices import warn_once
+
+OLDEST_TESTED = (2, 4)
+NEWEST_TESTED = (2, 14)
 
 DYNAMO = "torch._dynamo"
 

@@ -16,10 +16,10 @@ RANKS = [f"rank-{rank}" for rank in range(4)]
 
 
 @pytest.fixture
-def start_job(outside, daemon):
+def start_job(python, daemon):
     @contextmanager
     def start(run, *flags, profile_every):
-        torchrun = [outside("torch"), "-m", "torch.distributed.run", "--nproc-per-node", 4]
+        torchrun = [python, "-m", "torch.distributed.run", "--nproc-per-node", 4]
         loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
         script = [ROOT / "examples/pytorch_ddp.py", *flags]
         command = under_exec(daemon.address, run, *torchrun, *loopback, *script, profile_every=profile_every)

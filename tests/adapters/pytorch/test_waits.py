@@ -2,6 +2,7 @@
 
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,13 +11,13 @@ from tests.adapters.pytorch.runs import (
     JOB_ENVIRONMENT,
     asleep_ms,
     noted,
-    profile_of,
     run_cases,
     steps_of,
     top,
     under_exec,
     version_of,
 )
+from tests.client.workers import heard_from
 from tests.daemons import environment, wait_until
 
 pytestmark = pytest.mark.interop
@@ -85,20 +86,16 @@ def test_the_jobs_own_communication_hook_still_runs(ran, folder):
     assert noted(folder, "ddp_with_own_hook") == 10
 
 
-@pytest.mark.parametrize(
-    ("case", "role"),
-    [("ddp", "[data]"), ("fsdp2", "[data]"), ("pipeline", "[pipeline]"), ("pipeline_by_hand", "[pipeline]")],
-)
-def test_a_worker_tells_its_rank_and_what_its_groups_are_for(ran, daemon, case, role):
-    ran(case)
-    info = profile_of(daemon, case)["rank-1"].info
-    assert info.rank == 1
-    assert [group.ranks for group in info.groups if group.description.endswith(role)] == [(0, 1)]
-
-
-def test_a_group_of_unknown_use_has_no_role(ran, daemon):
-    (group,) = profile_of(daemon, "plain_calls")["rank-0"].info.groups
-    assert (group.description, group.ranks) == ("default_pg", (0, 1))
+def test_a_worker_tells_its_rank_and_what_its_groups_are_for(python, tmp_path):
+    roles = {"ddp": " [data]", "pipeline_by_hand": " [pipeline]", "plain_calls": ""}
+    if version_of(python) >= (2, 13):
+        roles |= {"fsdp2": " [data]", "pipeline": " [pipeline]"}
+    with heard_from() as (address, batches):
+        run_cases(python, JOBS, SimpleNamespace(address=address), tmp_path, *roles)
+    told = {batch.run: batch.info for batch in batches if batch.worker == "rank-1" and batch.HasField("info")}
+    for case, role in roles.items():
+        assert told[case].rank == 1
+        assert [(group.description, group.ranks) for group in told[case].groups] == [(f"default_pg{role}", [0, 1])]
 
 
 def test_fsdps_wait_for_an_all_gather_is_a_collective_op(ran, daemon):
@@ -128,12 +125,12 @@ def test_pulses_tell_whom_a_stuck_rank_waits_for(python, daemon, tmp_path, case,
         return rows["rank-0"] if "rank-0" in rows and rows["rank-0"].waits_for else None
 
     command = under_exec(daemon.address, case, python, JOBS, tmp_path, case, profile_every=None)
-    with QueryClient(daemon.address) as queries:
-        with subprocess.Popen(command, env=environment(JOB_ENVIRONMENT), cwd=tmp_path) as job:
-            try:
-                row = wait_until(waiter, timeout=200)
-            finally:
-                (tmp_path / "go-on").touch()
+    env = environment(JOB_ENVIRONMENT)
+    with QueryClient(daemon.address) as queries, subprocess.Popen(command, env=env, cwd=tmp_path) as job:
+        try:
+            row = wait_until(waiter, timeout=200)
+        finally:
+            (tmp_path / "go-on").touch()
     assert job.returncode == 0
     assert (list(row.waits_for), row.phase) == (["rank-1"], "wait")
     assert pending in row.collective

@@ -143,7 +143,6 @@ def functional():
 @ranks(2)
 def fsdp2():
     from torch.distributed.device_mesh import init_device_mesh
-
     from torch.distributed.fsdp import fully_shard
 
     model, mesh = layers(), init_device_mesh("cpu", (2,))

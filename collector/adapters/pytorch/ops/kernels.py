@@ -12,7 +12,7 @@ from collections.abc import MutableMapping
 from collector.adapters.sampled_steps import NotTraced
 from collector.client.notices import warn_once
 from collector.client.worker import Client
-from collector.model.recording import Recording
+from collector.model.recording import Recording, is_accelerator
 
 CHOICE_VARIABLE = "OPCOLLECTOR_KERNELS"
 _TEARDOWN = "TEARDOWN_CUPTI"
@@ -24,9 +24,12 @@ _REST_S = 1.0
 _MAX_FAILURES = 3
 
 
-class KernelTracing:
-    """`cuda_version` is None where the GPU's library is not CUDA, and so has no CUPTI."""
+def can_detach(cuda_version: str | None) -> bool:
+    """The version is None where the GPU's library is not CUDA, such as ROCm."""
+    return cuda_version is not None and tuple(map(int, cuda_version.split(".")[:2])) >= _SAFE_SINCE
 
+
+class KernelTracing:
     def __init__(
         self, client: Client, cuda_version: str | None, environment: MutableMapping[str, str] = os.environ
     ) -> None:
@@ -37,8 +40,7 @@ class KernelTracing:
             warn_once("kernels", f"{CHOICE_VARIABLE} is {self._choice!r}; use auto, always or never")
             self._choice = "auto"
 
-        version = tuple(map(int, cuda_version.split(".")[:2])) if cuda_version else ()
-        self._can_detach = version >= _SAFE_SINCE
+        self._can_detach = can_detach(cuda_version)
         self._steps = 0
         self._rest_until_step = 0
         self._rest_until_s = 0.0
@@ -75,7 +77,7 @@ class KernelTracing:
 
     def checked(self, recording: Recording) -> Recording:
         """For a step that ran on a GPU. With the host's ops alone, this worker would seem to differ from its peers."""
-        if any(not core.device.startswith("cpu") for core in recording.cores):
+        if any(is_accelerator(core.device) for core in recording.cores):
             self._failures = 0
             return recording
         self._failures += 1

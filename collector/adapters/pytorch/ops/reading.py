@@ -17,7 +17,6 @@ from collector.formats.kineto.trace import LOST, Role, Trace
 from collector.formats.user_collectives import with_user_collectives
 from collector.model.recording import Recording
 
-
 _TRANSFERS = ("gloo:send", "gloo:recv", "gloo:recvAnySource")
 
 

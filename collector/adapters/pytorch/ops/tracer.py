@@ -27,7 +27,7 @@ class TorchTracer:
         self._device = device
         self._session: Session | None = None
 
-    def start(self) -> int:
+    def start(self) -> int | None:
         """Returns for how long it waited for the GPU, or the step would begin with kernels of the one before."""
         before = self._client.meter.last_end
         limit_s = max(_LEAST_LIMIT_S, _LIMIT_IN_STEPS * before.length_ns / 1e9 if before else 0)
@@ -46,7 +46,7 @@ class TorchTracer:
             raise NotTraced
         if kernels:
             self._kernels.started()
-        return waited_ns
+        return waited_ns if kernels else None
 
     def settle(self) -> None:
         session = self._session
