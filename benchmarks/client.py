@@ -1,4 +1,4 @@
-"""What the client costs the job's own thread: `record_one_op`, and a step that is not profiled."""
+"""What the client costs the job's own thread: `record_one_op`, and a step that is not profiled. About a minute."""
 
 import statistics
 import tempfile

@@ -20,7 +20,7 @@ from collector.client.notices import warn_once
 from collector.client.spans import OpSpan, PhaseSpan, Spans, StepSpan
 from collector.client.step_counter import StepCounter
 from collector.client.step_status import FinalStatus, code_and_message, failure_text, last_uncaught
-from collector.client.tensorflow_messages import graph_reader, step_reader
+from collector.client.tensorflow_messages import StepReader, graph_reader
 from collector.client.transport.connection import Credentials, Route, default_server
 from collector.client.transport.entries import Deferred, step_of
 from collector.client.transport.rescuer import Rescuer
@@ -152,8 +152,8 @@ class Client:
     def add_step(self, step: int, run_metadata: Message) -> None:
         """Adds a whole `RunMetadata`, ours or TensorFlow's. Calls with one step number make one step."""
         step = _step_number(step)
-        read = step_reader(run_metadata, self.should_collect_rpcs)
-        self._uplink.add(Deferred(read, StepId(_ADDED_STEPS + step, step)))
+        read, held_bytes = self._step_reader.later(run_metadata)
+        self._uplink.add(Deferred(read, StepId(_ADDED_STEPS + step, step), held_bytes=held_bytes))
 
     def add_graph(self, graph: Message | None = None, op_log: Message | None = None) -> None:
         """Describes TensorFlow's nodes, before or after their events, by a `GraphDef`, an `OpLogProto` or both."""
@@ -343,6 +343,7 @@ class Client:
 
     def _new_stream(self, first_number: int, parent_file: Path | None) -> None:
         self._uplink = Uplink(self._route, self._buffer_bytes, self._follow, self.meter.cost, parent_file)
+        self._step_reader = StepReader(self.should_collect_rpcs)
         self._rescuer = Rescuer(self._route)
         self._counter = StepCounter(first_number)
         self._spans = Spans(self._counter, self.meter, self._uplink.add, self._end_step)

@@ -89,6 +89,27 @@ class EventBatch:
         packed = {name: _narrow(name, values) for name, values in columns.items()}
         return cls(device, step, op_ids, base_ns, packed, tuple(lanes), tuple(texts))
 
+    def with_times(
+        self, start_ns: ArrayLike, duration_ns: ArrayLike, *, lane: Sequence[str], **optional: ArrayLike
+    ) -> "EventBatch":
+        """Another run of the same events. The columns given replace these, and all others are shared."""
+        starts = _integers("start_ns", start_ns)
+        base_ns = int(starts.min())
+        if base_ns < 0:
+            raise InputError(f"an event on {self.device} starts at a negative time")
+        columns = {"start_ns": starts - base_ns, "duration_ns": _integers("duration_ns", duration_ns)}
+        for name, given in optional.items():
+            values = _integers(name, given)
+            if np.count_nonzero(values):
+                columns[name] = values
+        lanes = {word: place for place, word in enumerate(dict.fromkeys(lane))} if any(lane) else {}
+        if lanes:
+            columns["lane"] = np.array([lanes[word] for word in lane], np.int64)
+
+        packed = {name: values for name, values in self.packed.items() if name != "lane" and name not in optional}
+        packed |= {name: _narrow(name, values) for name, values in columns.items()}
+        return replace(self, base_ns=base_ns, packed=packed, lanes=tuple(lanes))
+
     def __len__(self) -> int:
         return len(self.packed["op"])
 

@@ -50,17 +50,29 @@ def kind_of(op_type: str) -> Kind:
     return next((kind for kind, types in _KINDS.items() if types.fullmatch(op_type)), Kind.COMPUTE)
 
 
-def node_event(op_id: int, stats: NodeExecStats, label: str = "", details: str = "", shapes: str = "") -> NodeEvent:
-    """Time and memory are counted as tfprof does, except that the duration keeps nanoseconds where there are some."""
+NodeRun = tuple[int, int, int, int, str]
+"""What differs from one run of a node to the next: `start_ns`, `duration_ns`, `micros`, `bytes_in_use` and `lane`."""
+
+
+def node_run(stats: NodeExecStats) -> NodeRun:
     micros = stats.op_end_rel_micros
     duration_ns = stats.op_end_rel_nanos or (micros or 1) * 1000
-    requested = peak = residual = output = in_use = 0
+    in_use = 0
+    for memory in stats.memory[:]:
+        if (held := memory.allocator_bytes_in_use) > in_use:
+            in_use = held
+    start_ns = stats.all_start_nanos or stats.all_start_micros * 1000
+    return start_ns, duration_ns, micros or duration_ns // 1000 or 1, in_use, str(stats.thread_id or "")
+
+
+def node_event(op_id: int, stats: NodeExecStats, label: str = "", details: str = "", shapes: str = "") -> NodeEvent:
+    """Time and memory are counted as tfprof does, except that the duration keeps nanoseconds where there are some."""
+    start_ns, duration_ns, micros, in_use, lane = node_run(stats)
+    requested = peak = residual = output = 0
     for memory in stats.memory[:]:  # a slice is a plain list, which is far quicker to walk
         requested += memory.total_bytes
         peak += memory.peak_bytes
         residual += memory.live_bytes
-        if (held := memory.allocator_bytes_in_use) > in_use:
-            in_use = held
     for tensor in stats.output[:]:
         allocation = tensor.tensor_description.allocation_description
         allocated, asked = allocation.allocated_bytes, allocation.requested_bytes
@@ -75,15 +87,15 @@ def node_event(op_id: int, stats: NodeExecStats, label: str = "", details: str =
         requested, peak, residual, output = (max(size, 0) for size in (requested, peak, residual, output))
     return NodeEvent(
         op_id,
-        stats.all_start_nanos or stats.all_start_micros * 1000,
+        start_ns,
         duration_ns,
-        micros or duration_ns // 1000 or 1,
+        micros,
         requested,
         peak,
         residual,
         output,
         in_use,
-        str(stats.thread_id or ""),
+        lane,
         label,
         details,
         shapes,

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from collector.adapters.sampled_steps import SampledSteps
 from collector.adapters.tensorflow.tracer import op_log_of
-from collector.client.tensorflow_messages import step_reader
+from collector.client.tensorflow_messages import StepReader
 from collector.client.worker import Client
 from collector.model.recording import Recording
 
@@ -38,6 +38,7 @@ class _Tracer:
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._reader = StepReader(client.should_collect_rpcs)
         self._described: Any = None
         self.context: Any = None
         self.run_metadata: Any = None
@@ -55,4 +56,5 @@ class _Tracer:
             self._described = graph
             op_log = op_log_of(graph, self.run_metadata, self.context.original_args.feed_dict)
             self._client.add_graph(graph.as_graph_def(add_shapes=True), op_log)
-        return step_reader(self.run_metadata, self._client.should_collect_rpcs)
+        read, _ = self._reader.later(self.run_metadata)
+        return read

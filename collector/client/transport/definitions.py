@@ -1,6 +1,6 @@
 """The ops that a stream has described, so that each is sent once and can be sent again on request."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from collector.model.ops import Op
 from collector.proto.v1.batch_pb2 import Batch
@@ -16,14 +16,22 @@ class Definitions:
     def __init__(self) -> None:
         self._seen: set[Op] = set()
         self._by_id: dict[int, Op] = {}
+        self._all_seen: tuple[Op, ...] = ()  # steps of one layout bring the very same tuple, and hashing ops is slow
 
-    def unseen(self, ops: Iterable[Op]) -> list[Op]:
-        return [op for op in ops if op not in self._seen]
+    def unseen(self, ops: Sequence[Op]) -> list[Op]:
+        if ops is self._all_seen:
+            return []
+        new = [op for op in ops if op not in self._seen]
+        if not new and isinstance(ops, tuple):
+            self._all_seen = ops
+        return new
 
     def add(self, ops: Iterable[Op]) -> list[bytes]:
         """Returns the definitions of the ops about which this tells something new."""
         if len(self._seen) > _MAX_OPS:
-            self._seen, self._by_id = set(), {}
+            self._seen = set()
+            self._by_id = {}
+            self._all_seen = ()
         changed = {}
         for op in ops:
             self._seen.add(op)

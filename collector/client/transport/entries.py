@@ -57,11 +57,15 @@ class TimedOp(NamedTuple):
 
 
 class Deferred(NamedTuple):
-    """A recording that is yet to be made. All its events go into `step`; `record`, if given, replaces its steps."""
+    """A recording that is yet to be made. All its events go into `step`; `record`, if given, replaces its steps.
+
+    `held_bytes` is the memory that `make` holds on to, or 0 if that is unknown.
+    """
 
     make: Callable[[], Recording]
     step: StepId | None = None
     record: Step | None = None
+    held_bytes: int = 0
 
 
 class Status(NamedTuple):

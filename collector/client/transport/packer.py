@@ -148,7 +148,7 @@ class Packer:
             self._release_records()
 
     def _add_deferred(self, entry: Deferred, tickets: Sequence[Ticket]) -> None:
-        make, step, record = entry
+        make, step, record, _ = entry
         began_ns = time.thread_time_ns()
         self.op_entries += 1
         if step in self._open:

@@ -6,9 +6,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import NamedTuple
 
 from collector.client import process_events
 from collector.client.clock import OwnCost
@@ -28,18 +29,23 @@ _TICK_SECONDS = 0.5
 _QUIET_TICK_SECONDS = 1.0  # without ops a batch is small, and costs about the same however many steps it holds
 _ENTRY_BYTES = 256  # about what a raw entry takes
 _FRAME_BYTES = 96  # and each frame of its stack
-_MAX_DEFERRED = 8  # each may hold a whole trace
+_MAX_DEFERRED = 8  # of unknown size; each may hold a whole trace
 _GRACE_SECONDS = 1.0
 _CHILD_GRACE_SECONDS = 0.2
 _SAVED_OPS_A_TICK = 500  # saving costs more than recording, so a flood of ops is saved only once it is in batches
 
 
-@dataclass
-class _Request:
+class _Purpose(Enum):
+    RELIEVE = auto()  # more is about to come, so only full batches go out
+    SEND = auto()
+    FLUSH = auto()  # the events of open steps go out too
+
+
+class _Request(NamedTuple):
     """Asks the packer's thread for a round. A bare lock tells of its end, since a signal handler may use one."""
 
-    flush: bool = False
-    done: threading.Lock = field(default_factory=threading.Lock)
+    purpose: _Purpose
+    done: threading.Lock
 
 
 class Uplink:
@@ -70,8 +76,9 @@ class Uplink:
         self._packer = Packer(self.outbox, definitions)
         self._sender = Sender(route, self.outbox, definitions, on_settings, cost)
         self._max_entries = buffer_bytes // _ENTRY_BYTES
-        self._max_frames = buffer_bytes // _FRAME_BYTES
-        self._deferred = self._frames = self._saved_ops = 0  # since the last round
+        self._buffer_bytes = buffer_bytes
+        self._held_bytes = 0  # by the entries since the last round, beyond `_ENTRY_BYTES` each
+        self._saved_ops = 0  # since the last round
         self._lifecycle = threading.RLock()
         self._requests: SimpleQueue[_Request] = SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -98,10 +105,10 @@ class Uplink:
             self.start()
         self.inbox.append(self._saved(entry))
         if type(entry) is TimedOp:
-            self._frames += len(entry.stack)
+            self._held_bytes += len(entry.stack) * _FRAME_BYTES
         elif type(entry) is Deferred:
-            self._deferred += 1
-        if len(self.inbox) > self.inbox_limit or self._deferred > _MAX_DEFERRED or self._frames > self._max_frames:
+            self._held_bytes += entry.held_bytes or self._buffer_bytes // _MAX_DEFERRED
+        if len(self.inbox) > self.inbox_limit or self._held_bytes > self._buffer_bytes:
             self.relieve()
 
     def add_step(self, entry: StepEntry) -> None:
@@ -125,8 +132,7 @@ class Uplink:
             self.start()
         elif self._thread is not threading.current_thread():
             self._needs_settings = False
-            self.outbox.fill_batches()
-            done = self._ask(flush=False)
+            done = self._ask(_Purpose.RELIEVE)
             while not self._closed and not done.acquire(timeout=_TICK_SECONDS):
                 pass
 
@@ -138,7 +144,7 @@ class Uplink:
 
     def send_soon(self) -> None:
         """Does not wait for the next tick."""
-        self._ask(flush=False)
+        self._ask(_Purpose.SEND)
 
     def start(self) -> None:
         with self._lifecycle:
@@ -172,7 +178,7 @@ class Uplink:
             return not (self._closed and self.inbox)
         if self._closed:
             return self.outbox.wait_until_sent(0)
-        packed = self._ask(flush=True).acquire(timeout=_for_lock(timeout))
+        packed = self._ask(_Purpose.FLUSH).acquire(timeout=_for_lock(timeout))
         return packed and self.outbox.wait_until_sent(_for_lock(deadline - time.monotonic()))
 
     def close(self, timeout: float, error: str = "") -> None:
@@ -191,7 +197,7 @@ class Uplink:
         with self._lifecycle:
             self._ignore_entries()
             self._sender.stop(_GRACE_SECONDS)
-        self._ask(flush=False)
+        self._ask(_Purpose.SEND)
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(_GRACE_SECONDS)
         file, self.outbox.rescue = self.outbox.rescue, None
@@ -241,8 +247,8 @@ class Uplink:
             return entry
         return Saved(entry, ticket) if ticket else entry
 
-    def _ask(self, *, flush: bool) -> threading.Lock:
-        request = _Request(flush)
+    def _ask(self, purpose: _Purpose) -> threading.Lock:
+        request = _Request(purpose, threading.Lock())
         request.done.acquire()
         self._requests.put(request)
         return request.done
@@ -251,7 +257,7 @@ class Uplink:
         """A child does not wait for a daemon that is slow to answer. Returns whether its parent will send the rest."""
         if self.parent_file is None or self.outbox.rescue is None:
             return False
-        if not self._ask(flush=True).acquire(timeout=_for_lock(deadline - time.monotonic())):
+        if not self._ask(_Purpose.FLUSH).acquire(timeout=_for_lock(deadline - time.monotonic())):
             return False
         self.outbox.wait_until_sent(min(_CHILD_GRACE_SECONDS, _for_lock(deadline - time.monotonic())))
         return not self.outbox.is_empty() and has_owner(self.parent_file) and self.outbox.save_all()
@@ -271,7 +277,9 @@ class Uplink:
         has_ops = True
         while not self._closed:
             requests = self._next_requests(_TICK_SECONDS if has_ops else _QUIET_TICK_SECONDS)
-            flushing = any(request.flush for request in requests)
+            purposes = {request.purpose for request in requests}
+            flushing = _Purpose.FLUSH in purposes
+            self.outbox.fill_batches()
             has_ops = self._pack()
             self._packer.release(everything=flushing)
             if flushing and self._closing_error is not None:
@@ -280,7 +288,7 @@ class Uplink:
                 self._packer.report_overdue()
             if flushing:
                 self._sender.hurry()
-            if flushing or not requests or not has_ops:
+            if purposes != {_Purpose.RELIEVE}:
                 self.outbox.wake()
             self._cost.count_thread(is_watching=not has_ops)
             for request in requests:
@@ -305,7 +313,8 @@ class Uplink:
     def _pack(self) -> bool:
         """Returns whether there were ops among the entries."""
         ops_before = self._packer.op_entries
-        self._deferred = self._frames = self._saved_ops = 0
+        self._held_bytes = 0
+        self._saved_ops = 0
         self.saves_ops = self.parent_file is not None or len(self.inbox) < _SAVED_OPS_A_TICK
         for _ in range(len(self.inbox)):
             try:

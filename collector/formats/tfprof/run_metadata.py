@@ -56,15 +56,29 @@ def read_run_metadata(
     if not batches:
         raise InputError("the RunMetadata has no step stats; run the step with trace_level=FULL_TRACE")
 
-    warnings = lost_warnings(lost)
-    batches = _on_one_clock(batches, warnings.append)
-    if warn:
-        for warning in warnings:
-            warn(warning)
+    warn = warn or _ignore
+    for warning in lost_warnings(lost):
+        warn(warning)
+    return step_recording(list(ops.values()), batches, worker=worker, step=step_id, warn=warn)
 
+
+def _ignore(warning: str) -> None:
+    pass
+
+
+def step_recording(
+    ops: Sequence[Op],
+    batches: Sequence[EventBatch],
+    *,
+    worker: str,
+    step: StepId,
+    warn: Callable[[str], None] = _ignore,
+) -> Recording:
+    """Puts the devices' events on one clock, and gives them a step that spans them."""
+    batches = _on_one_clock(batches, warn)
     start_ns = min(batch.base_ns for batch in batches)
-    record = Step(step_id, start_ns, max(map(_end_ns, batches)), profiled=True)
-    return Recording(worker, ops=list(ops.values()), events=batches, steps=[record])
+    record = Step(step, start_ns, max(map(_end_ns, batches)), profiled=True)
+    return Recording(worker, ops=ops, events=batches, steps=[record])
 
 
 def _with_true_times(events: Sequence[NodeEvent]) -> list[NodeEvent]:
