@@ -19,6 +19,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def __init__(self, client: Client) -> None:
         super().__init__()
+        self._meter = client.meter
         self._steps = SampledSteps(client, self._tracer(client))
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -26,6 +27,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if KerasCallback._last_used:
             KerasCallback._last_used.abandon()
         KerasCallback._last_used = self._steps
+        self._meter.leave("evaluation")  # likewise
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._steps.begin()
@@ -35,6 +37,10 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._steps.abandon()
+        self._meter.enter("evaluation")
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._meter.leave("evaluation")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._steps.abandon()  # Keras finds out that the data has ended only within a batch

@@ -94,6 +94,8 @@ class SampledSteps:
 
     def abandon(self) -> None:
         """Drops the step in progress, if there is one."""
+        if self._start_ns is not None:
+            self._client.meter.in_step = False
         self._start_ns = None
         if self._tracing:
             self._stop()

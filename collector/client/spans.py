@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from types import FrameType
 
-from collector.client.clock import now_ns as now_ns
+from collector.client.clock import now_ns
 from collector.client.meter.meter import Meter
 from collector.client.step_counter import StepCounter
 from collector.client.transport.entries import Entry, RawStack, TimedOp

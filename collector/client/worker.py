@@ -20,9 +20,9 @@ from collector.client.notices import warn_once
 from collector.client.spans import OpSpan, PhaseSpan, Spans, StepSpan
 from collector.client.step_counter import StepCounter
 from collector.client.step_status import FinalStatus, code_and_message, failure_text, last_uncaught
-from collector.client.tensorflow_messages import StepReader, graph_reader
+from collector.client.tensorflow.messages import StepReader, graph_reader
 from collector.client.transport.connection import Credentials, Route, default_server
-from collector.client.transport.entries import Deferred, step_of
+from collector.client.transport.entries import Deferred, Status, step_of
 from collector.client.transport.rescuer import Rescuer
 from collector.client.transport.sender import keep_grpc_loaded
 from collector.client.transport.uplink import Uplink
@@ -282,6 +282,8 @@ class Client:
             if self._uplink.parent_file is None and self._uplink.wait_for_daemon(self._exit_timeout / 10):
                 self._rescuer.send(self._exit_timeout / 2)
             self._rescuer.stop()
+            if self._rescuer.has_sent_own:
+                self._uplink.add(Status(info=self.monitor.info()))  # the worker exists, so it must say that it closes
         was_connected = self._uplink.connected
         self._uplink.close(deadline - time.monotonic(), failure_text(error))
         # A daemon that has left data unacknowledged is not asked, since it would only cost more time.
@@ -356,6 +358,7 @@ class Client:
         loader_address = self.monitor.abandon()
         self._uplink.abandon()
         self._spans.end_step = lambda *_: None  # a step that was open at the fork is the parent's to report
+        self._route = replace(self._route, guest=parent_file is not None)
         self.meter.start_over()
         self._new_stream(self._counter.open.number, parent_file)
         self.monitor.inherited_address = loader_address

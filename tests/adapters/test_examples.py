@@ -139,11 +139,15 @@ def test_keras_recovers_from_an_interrupted_fit_and_counts_no_step_past_the_data
                 stopper = keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)
                 model.fit(*batch, verbose=0, callbacks=[stopper, KerasCallback(client)])
             except KeyboardInterrupt:
-                model.fit((batch for _ in range(3)), verbose=0, callbacks=[KerasCallback(client)])
+                callback = KerasCallback(client)
+                model.fit((batch for _ in range(2)), verbose=0, validation_data=batch, callbacks=[callback])
+                model.fit(*batch, verbose=0, callbacks=[callback])
     """
     done = run_script(script, shared_daemon.address, python=outside("tensorflow"))
     assert "opcollector:" not in done.stderr
     assert counts(shared_daemon, run, "type")["BiasAddGrad"] == summary(shared_daemon, run).steps == 3
+    last = shared_daemon.json("steps", run)[-1]
+    assert 0 < last["evaluation_ns"] <= last["between_ns"]
 
 
 @pytest.mark.interop

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from collector.adapters.sampled_steps import SampledSteps
 from collector.adapters.tensorflow.tracer import op_log_of
-from collector.client.tensorflow_messages import StepReader
+from collector.client.tensorflow.messages import StepReader
 from collector.client.worker import Client
 from collector.model.recording import Recording
 

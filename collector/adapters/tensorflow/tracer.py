@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from collector.client.tensorflow_messages import TRANSFERS, without_types
+from collector.client.tensorflow.messages import TRANSFERS, without_types
 from collector.client.worker import Client
 from collector.formats.xla.xplane import read_xspace
 from collector.model.recording import Recording

@@ -78,12 +78,17 @@ class Credentials:
 
 @dataclass(frozen=True)
 class Route:
-    """Who sends, and to which daemon."""
+    """Who sends, and to which daemon.
+
+    The daemon takes the end of a worker's connection for the end of its process. A `guest` only sends data under the
+    worker's name, as a forked child does, so its connection must not pass for the worker's.
+    """
 
     address: str
     credentials: Credentials
     run: str
     worker: str
+    guest: bool = False
 
 
 def read_tokens(path: str | os.PathLike[str]) -> list[str]:

@@ -135,8 +135,6 @@ class Packer:
         recording = Recording(**status._asdict())
         check_recording(recording, _LIMITS)
         self._put(recording, [])
-        if status.info:
-            self._owes_goodbye = True
 
     def _end_step(self, record: Step, tickets: Sequence[Ticket]) -> None:
         if record.id in self._open:
@@ -198,12 +196,13 @@ class Packer:
             if data := batch.SerializeToString():
                 pieces.append(data)
         self._outbox.put(pieces, tuple(step.ordinal for step in steps), tickets)
+        if pieces:
+            self._owes_goodbye = True
         if recording.steps:
             last = recording.steps[-1]
             duration_seconds = (last.finish_ns - last.start_ns) / 1e9
             self.profiling_ns += sum(step.overhead_ns for step in recording.steps)
             self._last_step = last
-            self._owes_goodbye = True
             self._overdue_at = time.monotonic() + max(2 * duration_seconds, _MIN_OVERDUE_SECONDS)
 
     def _usable(self, items: Sequence[Any], convert: Callable[..., Sequence[T]], *arguments: Any) -> list[T]:

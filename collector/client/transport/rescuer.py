@@ -25,6 +25,8 @@ class Rescuer:
         self._thread: threading.Thread | None = None
         self._has_cleaned = False
         self._stopped = False
+        self.has_sent_own = False
+        """It has sent data under its own worker's name."""
 
     def send_in_background(self) -> None:
         if self._thread is not None and self._thread.is_alive():
@@ -67,12 +69,13 @@ class Rescuer:
     def _send_file(self, file: RescueFile, deadline: float) -> bool:
         try:
             worker, _ = file.owner
-            uplink = Uplink(replace(self._route, worker=worker), _BUFFER_BYTES, lambda _: None, OwnCost())
+            uplink = Uplink(replace(self._route, worker=worker, guest=True), _BUFFER_BYTES, lambda _: None, OwnCost())
             handlers = process_events.Handlers(uplink.pause, uplink.resume, uplink.abandon, self.stop)
         except (ValueError, TypeError, EOFError):  # damaged
             file.remove()
             return True
 
+        self.has_sent_own |= worker == self._route.worker
         process_events.watch(handlers)
         is_done = False
         try:

@@ -24,6 +24,7 @@ _STREAM = "/opcollector.v1.Ingest/Stream"
 _FIRST_DELAY_SECONDS = 0.1
 _MAX_DELAY_SECONDS = 10.0
 _PING_SECONDS = 2.0
+_GUEST = "(guest)"  # a call's first ping says whose connection it is. This worker sends no data, so it never exists
 
 _anchors: list[grpc.Channel] = []
 
@@ -53,7 +54,7 @@ class Sender:
     ) -> None:
         self._address = route.address
         self._credentials = route.credentials
-        self._ping = Batch(run=route.run, worker=route.worker).SerializeToString()
+        self._ping = Batch(run=route.run, worker=_GUEST if route.guest else route.worker).SerializeToString()
         self._outbox = outbox
         self._definitions = definitions
         self._on_settings = on_settings

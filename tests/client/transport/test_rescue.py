@@ -70,6 +70,7 @@ def test_the_parent_sends_what_the_terminated_children_of_a_pool_recorded(shared
     """
     assert run_job(script, shared_daemon, folder).stderr == ""
     assert counts(shared_daemon, run) == {"node": 100, "timed": 100}
+    assert not shared_daemon.json("diagnose", run)
     assert not files_in(folder)
 
 
@@ -95,6 +96,8 @@ def test_the_next_life_sends_the_last_steps_before_a_sigterm_once(daemon, run, f
     daemon.process.send_signal(signal.SIGCONT)
     with Client(daemon.address, run=run, worker="w") as client:
         assert client.flush(120)
+        assert summary(daemon, run).workers == 1
+        assert summary(daemon, run).state == "live"
     assert counts(daemon, run) == {"op": 30}
     assert [step["count_tokens"] for step in vitals(daemon, run)] == list(range(30))
     assert not files_in(folder)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import Message
 
-from collector.client.step_layouts import StepLayouts
+from collector.client.tensorflow.step_layouts import StepLayouts
 from collector.formats.tfprof.graph import graph_ops
 from collector.model.errors import InputError
 from collector.model.recording import Recording

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collector import NodeExecStats, RunMetadata
-from collector.client import step_layouts
-from collector.client.step_layouts import StepLayouts
+from collector.client.tensorflow import step_layouts
+from collector.client.tensorflow.step_layouts import StepLayouts
 from collector.formats.tfprof.run_metadata import read_run_metadata
 from collector.model.events import SUMMED, WORD_COLUMNS
 
