@@ -107,7 +107,7 @@ def nats_seconds(cluster):
 
 def ingest(folder):
     """Both ways in turn, with the same batches."""
-    print("Ingest with three replicas, through one collector and through bare nats-py (target: a ratio of 0.5):")
+    print("Ingest with three replicas, through one collector and through bare nats-py (target: a ratio of 0.6):")
     with running_cluster(folder, *FLAGS, servers=3) as cluster:
         firsts = itertools.count(0, STEPS_IN_ROUND)
         for shard, folds in ((f"0/{PARTITIONS}", "one partition"), ("0/1", "everything")):
@@ -180,7 +180,7 @@ async def checkpoint_bytes(urls):
         for number in range(PARTITIONS):
             end = await NatsJournal(client, number).end()
             await roster.refresh()
-            while not (name := dict(roster.table.seats[number].checkpoints).get(end)):
+            while not (name := dict(roster.table.assignments[number].checkpoints).get(end)):
                 await asyncio.sleep(0.2)
                 await roster.refresh()
             await Objects(client).get(name, out)

@@ -1,5 +1,9 @@
-"""A fleet of 1,000 workers with 2,000 ops each, and how cost grows with ten times the workers, ops or steps."""
+"""A fleet of 1,000 workers with 2,000 ops each, and how cost grows with ten times the workers, ops or steps.
 
+About 2 minutes.
+"""
+
+import io
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +13,7 @@ import psutil
 
 from benchmarks.ingest import seconds
 from benchmarks.load import made_up_ops, pour, serialized
+from benchmarks.peers import Spent
 from collector import QueryClient
 from tests.daemons import Daemon
 
@@ -64,9 +69,21 @@ def fleet():
             end=" ",
         )
         print(f"(targets 1 s); scrape: {seconds(daemon.get, '/metrics'):.2f} s (target 0.5 s)")
-        took, waits = acks_during(daemon, ops, lambda: query.take_snapshot("bench"))
+        questions = {
+            "pprof (target 3 s)": lambda: query.export_pprof("bench", io.BytesIO()),
+            "breakdown (target 2 s)": lambda: query.breakdown("bench"),
+        }
+        for name, ask in questions.items():
+            with (spent := Spent(daemon)).measuring():
+                ask()
+            print(f"  {name}: {spent.seconds:.1f} s, {spent.cpu_seconds:.1f} of CPU")
+        with (spent := Spent(daemon)).measuring():
+            took, waits = acks_during(daemon, ops, lambda: query.take_snapshot("bench"))
         size = query.list_snapshots("bench").snapshots[-1].profile_bytes
-        print(f"  snapshot of {size / 2**20:.0f} MiB: {took:.1f} s; {len(waits)} batches meanwhile", end=" ")
+        print(
+            f"  snapshot of {size / 2**20:.0f} MiB: {took:.1f} s ({spent.cpu_seconds:.1f} of CPU; target 5);", end=" "
+        )
+        print(f"{len(waits)} batches meanwhile", end=" ")
         print(f"waited {waits[len(waits) // 2] * 1e3:.0f} ms for their ack (median), at most {waits[-1] * 1e3:.0f} ms")
         print(f"  peak memory: {peak_memory(daemon) / 1e6:.0f} MB (target 1,000)")
         daemon.kill()

@@ -1,19 +1,29 @@
-"""How fast data becomes durable, folded and acknowledged, and whether the daemon's memory levels off."""
+"""How fast data becomes durable, folded and acknowledged, and whether the daemon's memory levels off.
+
+About 3 minutes.
+"""
 
 import asyncio
 import statistics
-import tempfile
 import time
 
 import grpc
 import psutil
 
 from benchmarks.load import made_up_ops, pour, serialized
-from benchmarks.peers import convnet_steps, no_op_server, ops_in, tfprof_ops_per_second
+from benchmarks.peers import (
+    Spent,
+    convnet_steps,
+    new_daemon,
+    no_op_server,
+    ops_in,
+    released_daemon,
+    tfprof_ops_per_second,
+    times_as_fast,
+)
 from collector import Client, QueryClient
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest
 from collector.proto.v1.ingest_pb2_grpc import IngestStub
-from tests.daemons import Daemon
 
 OPS, STEPS_PER_ROUND, ROUNDS = 2000, 5000, 10
 CALLERS, CALLS = 64, 100
@@ -31,21 +41,24 @@ def counted(daemon, run):
         return sum(row.count for row in query.top(run).rows)
 
 
-def stream_rates(daemon, no_op):
-    """Rounds of 10 million events, to the two servers in turn. Returns both median rates, and the daemon's memory.
+def stream_rates(daemon, old_daemon, no_op):
+    """Rounds of 10 million events, to the three servers in turn. Returns what each has spent, and the daemon's memory.
 
-    That is taken after the first and the last round, once the work in the background has ended.
+    That is taken after the first and the last round, once the daemon has written its history and come to rest.
     """
-    ops, ours, ceiling, memory = made_up_ops(OPS), [], [], []
+    ops, memory = made_up_ops(OPS), []
+    ours, released, no_op_seconds = Spent(daemon), Spent(old_daemon), 0
     for turn in range(ROUNDS):
         batches = serialized(ops, range(turn * STEPS_PER_ROUND, (turn + 1) * STEPS_PER_ROUND), define=not turn)
-        ceiling.append(OPS * STEPS_PER_ROUND / seconds(pour, no_op, batches))
-        ours.append(OPS * STEPS_PER_ROUND / seconds(pour, daemon.address, batches))
+        no_op_seconds += seconds(pour, no_op, batches)
+        for spent in (released, ours):
+            with spent.measuring():
+                pour(spent.daemon.address, batches)
         if turn in (0, ROUNDS - 1):
             time.sleep(REST_SECONDS)
             memory.append(psutil.Process(daemon.process.pid).memory_info().rss)
     assert counted(daemon, "bench") == OPS * STEPS_PER_ROUND * ROUNDS
-    return statistics.median(ours), statistics.median(ceiling), memory
+    return ours, released, no_op_seconds, memory
 
 
 def add_step_rate(daemon, run, steps=2000):
@@ -81,8 +94,10 @@ async def unary_rates(*addresses):
 
 def main() -> None:
     tfprof_rates = [tfprof_ops_per_second()]
-    with tempfile.TemporaryDirectory() as folder, Daemon(folder) as daemon, no_op_server() as no_op:
-        ours, ceiling, memory = stream_rates(daemon, no_op)
+    events = OPS * STEPS_PER_ROUND * ROUNDS
+    with new_daemon() as daemon, no_op_server() as no_op:
+        with released_daemon() as old_daemon:
+            ours, released, no_op_seconds, memory = stream_rates(daemon, old_daemon, no_op)
         added_rates = []
         for turn in range(4):  # in turns, since the machine's pace drifts
             added_rates.append(add_step_rate(daemon, f"added-{turn}"))
@@ -90,10 +105,12 @@ def main() -> None:
         added, tfprof = statistics.median(added_rates), statistics.median(tfprof_rates)
         unary, unary_ceiling = asyncio.run(unary_rates(daemon.address, no_op))
         assert counted(daemon, "unary") == 5 * CALLERS * CALLS
-    print(f"tfprof's AddStep: {tfprof:,.0f} ops/s; no-op server on the stream: {ceiling:,.0f} events/s")
-    print(f"stream: {ours:,.0f} events/s = {ours / tfprof:.0f} x tfprof (target 250),", end=" ")
-    print(f"{ours / ceiling:.0%} of the no-op server (target 20%)")
-    print(f"add_step: {added:,.0f} ops/s = {added / tfprof:.1f} x tfprof (target 5)")
+    print(f"tfprof's AddStep: {tfprof:,.0f} ops/s; no-op server on the stream: {events / no_op_seconds:,.0f} events/s")
+    print(f"released, events in full batches: {released.rates(events)}")
+    print(f"events in full batches: {ours.rates(events)} = {times_as_fast(ours, released)} (target 2.5),")
+    print(f"  {no_op_seconds / ours.seconds:.0%} of the no-op server (target 20%),", end=" ")
+    print(f"{events / ours.seconds / tfprof:.0f} x tfprof")
+    print(f"add_step: {added:,.0f} ops/s = {added / tfprof:.1f} x tfprof (target 8)")
     print(f"unary, {CALLERS} callers: {unary:,.0f} calls/s =", end=" ")
     print(f"{unary / unary_ceiling:.0%} of a no-op server's {unary_ceiling:,.0f} (target 50%)")
     print(f"memory after 10 and 100 million events: {memory[0] / 2**20:.0f} and {memory[-1] / 2**20:.0f} MiB", end=" ")

@@ -4,6 +4,10 @@ import gzip
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
+from collector.formats.proto_columns import Bytes, constant, joined, nested, varints
 from collector.model.ops import Frame
 from collector.proto.v1.pprof_pb2 import PprofProfile
 from collector.proto.v1.tfprof_pb2 import MultiGraphNodeProto
@@ -12,6 +16,8 @@ Sample = tuple[tuple[Frame, ...], str, Sequence[int]]
 """A stack with its outermost frame first, a worker or "", and a value for each of `SAMPLE_TYPES`."""
 
 SAMPLE_TYPES = (("time", "microseconds"), ("bytes", "bytes"), ("flops", "count"))
+_ROWS_AT_ONCE = 4096
+_LARGE_BYTES = 4 * 2**20  # beyond this, good compression would take seconds
 _FRAME_NAME = re.compile(r"(.*?):(\d{1,9}):(.*)", re.DOTALL)
 
 
@@ -24,6 +30,7 @@ class _Writer:
         self._functions: dict[tuple[str, str], int] = {}
         self._locations: dict[Frame, int] = {}
         self._stacks: dict[tuple[Frame, ...], list[int]] = {}
+        self._encoded: list[bytes] = []  # further samples
         for name, unit in sample_types:
             self._profile.sample_type.add(type=self._string(name), unit=self._string(unit))
         self._profile.default_sample_type = self._profile.sample_type[0].type
@@ -40,9 +47,24 @@ class _Writer:
             if text:
                 sample.label.add(key=self._string(key), str=self._string(text))
 
+    def add_tables(
+        self, stacks: Sequence[tuple[Frame, ...]], tables: Iterable[tuple[str, NDArray[np.float64]]]
+    ) -> None:
+        """As `add` for each row of each worker's table. A fleet has millions, so they are encoded as arrays."""
+        locations = [[self._location(frame) for frame in reversed(stack)] for stack in stacks]
+        encoded = [PprofProfile.Sample(location_id=ids).SerializeToString() for ids in locations]
+        padded = [Bytes.of(encoded[first : first + _ROWS_AT_ONCE]) for first in range(0, len(encoded), _ROWS_AT_ONCE)]
+        for worker, table in tables:
+            labels = [PprofProfile.Label(key=self._string("worker"), str=self._string(worker))] if worker else []
+            label = PprofProfile.Sample(label=labels).SerializeToString()
+            for place, some_stacks in enumerate(padded):
+                values = table[place * _ROWS_AT_ONCE : (place + 1) * _ROWS_AT_ONCE]
+                self._encoded.append(_encoded_samples(some_stacks, values, label))
+
     def finish(self) -> bytes:
         self._profile.string_table.extend(self._strings)
-        return gzip.compress(self._profile.SerializeToString(), compresslevel=6, mtime=0)
+        data = b"".join([self._profile.SerializeToString(), *self._encoded])
+        return gzip.compress(data, compresslevel=6 if len(data) < _LARGE_BYTES else 1, mtime=0)
 
     def _string(self, text: str) -> int:
         return self._strings.setdefault(text, len(self._strings))
@@ -59,6 +81,21 @@ class _Writer:
             number = self._locations[frame] = len(self._locations) + 1
             self._profile.location.add(id=number, line=[line])
         return self._locations[frame]
+
+
+def _encoded_samples(stacks: Bytes, values: NDArray[np.float64], label: bytes) -> bytes:
+    rows = np.flatnonzero(values.any(axis=1))
+    fits = values[rows] < 2.0**63
+    saturated = np.where(fits, np.where(fits, values[rows], 0).astype(np.int64), 2**63 - 1)
+    packed = nested(PprofProfile.Sample.VALUE_FIELD_NUMBER, [varints(column) for column in saturated.T])
+    return joined(nested(PprofProfile.SAMPLE_FIELD_NUMBER, [stacks.take(rows), *packed, constant(label, len(rows))]))
+
+
+def pprof_of_tables(stacks: Sequence[tuple[Frame, ...]], tables: Iterable[tuple[str, NDArray[np.float64]]]) -> bytes:
+    """Each worker, or "", has a table of whole numbers: a row for each stack, a column for each of `SAMPLE_TYPES`."""
+    writer = _Writer(SAMPLE_TYPES)
+    writer.add_tables(stacks, tables)
+    return writer.finish()
 
 
 def pprof_of_samples(samples: Iterable[Sample]) -> bytes:

@@ -56,10 +56,10 @@ def _write_profile(out: BinaryIO, profile: Profile, request: ExportProfileReques
 
 def _write_pprof(out: BinaryIO, profile: Profile, request: ExportPprofRequest, context: Context) -> Coverage:
     from collector.analysis.views.op_stacks import stack_samples
-    from collector.formats.pprof import pprof_of_samples
+    from collector.formats.pprof import pprof_of_tables
 
-    samples, notes = stack_samples(profile)
-    out.write(pprof_of_samples(samples))
+    tables, notes = stack_samples(profile)
+    out.write(pprof_of_tables(tables.stacks, tables.by_worker))
     return profile.noting(*notes).coverage()
 
 

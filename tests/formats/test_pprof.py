@@ -4,7 +4,7 @@ import pytest
 
 from collector.analysis.views.op_stacks import stack_samples
 from collector.fold.builder import profile_of
-from collector.formats.pprof import pprof_of_code_view, pprof_of_samples
+from collector.formats.pprof import pprof_of_code_view, pprof_of_tables
 from collector.model.errors import InputError
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Frame, Op
@@ -48,7 +48,7 @@ def two_steps(worker, ops, duration_ns, **columns):
 
 def exported(*recordings):
     samples, notes = stack_samples(profile_of(recordings))
-    return samples_in(pprof_of_samples(samples)), notes
+    return samples_in(pprof_of_tables(*samples)), notes
 
 
 def test_each_worker_has_its_own_figures_for_a_step():

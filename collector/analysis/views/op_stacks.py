@@ -11,9 +11,8 @@ from collector.analysis.views.figures import OpFigures, op_figures
 from collector.model.errors import InputError
 from collector.model.ops import Frame
 from collector.model.profile import Profile, Worker
-from collector.model.totals import contains, merge_totals
+from collector.model.totals import merge_totals
 
-_Sample = tuple[tuple[Frame, ...], str, Sequence[int]]  # a stack, a worker, and a value for each of _MEASURED
 _Table = NDArray[np.float64]  # a row for each op
 
 NO_STACK_FRAME = "(no Python stack)"
@@ -26,8 +25,15 @@ class _Placed(NamedTuple):
     stack: tuple[Frame, ...]
 
 
-def stack_samples(profile: Profile) -> tuple[Iterator[_Sample], list[str]]:
-    """Samples of (stack, worker, [microseconds, requested bytes, flops]) for a step, and notes for the user.
+class StackTables(NamedTuple):
+    """Each worker's table has a row for each stack, and columns of microseconds, requested bytes and flops."""
+
+    stacks: list[tuple[Frame, ...]]
+    by_worker: Iterator[tuple[str, _Table]]
+
+
+def stack_samples(profile: Profile) -> tuple[StackTables, list[str]]:
+    """The figures of a step by stack and worker, and notes for the user.
 
     The op's type is the innermost frame. Ops without a stack hang under `NO_STACK_FRAME`, so the samples hold all the
     time; but where no op has one, scopes stand in for stacks.
@@ -53,7 +59,7 @@ def stack_samples(profile: Profile) -> tuple[Iterator[_Sample], list[str]]:
         notes.append(f"{share:.1%} of the time is in ops without a Python stack, under the frame {NO_STACK_FRAME}.")
 
     with_types = [_Placed(one, (*stack, _named_frame(one.op.type_or_name))) for one, stack in placed]
-    return _by_worker(profile, with_types), notes
+    return StackTables([stack for _, stack in with_types], _by_worker(profile, with_types)), notes
 
 
 def _named_frame(name: str) -> Frame:
@@ -68,19 +74,20 @@ def _scopes_as_frames(one: OpFigures) -> tuple[Frame, ...]:
     return tuple(_named_frame(scope) for scope in one.op.segments[:-1])
 
 
-def _by_worker(profile: Profile, placed: Sequence[_Placed]) -> Iterator[_Sample]:
+def _by_worker(profile: Profile, placed: Sequence[_Placed]) -> Iterator[tuple[str, _Table]]:
     """Shares out each op's figures by what each worker measured. Rounding the running sum keeps the totals exact."""
     ops = [one for one, _ in placed]
     op_ids = np.array([one.ids[0] for one in ops], np.uint64)
     figures = np.array(
         [(one.figures.exec_micros, one.figures.requested_bytes, one.figures.float_ops) for one in ops], float
     )
+    order = np.argsort(op_ids)  # ascending ids are found several times as fast
     workers = sorted(profile.workers.items())
 
     all_executions = np.zeros((len(ops), 1))
     all_measured = np.zeros_like(figures)
     for _, worker in workers:
-        executions, measured = _executions_and_measured(worker, op_ids)
+        executions, measured = _executions_and_measured(worker, op_ids, order)
         all_executions += executions
         all_measured += measured
     # Where only the op's definition has a figure, executions decide the shares.
@@ -90,28 +97,24 @@ def _by_worker(profile: Profile, placed: Sequence[_Placed]) -> Iterator[_Sample]
     weight_so_far = np.zeros_like(figures)
     given = np.zeros_like(figures)
     for name, worker in workers:
-        executions, measured = _executions_and_measured(worker, op_ids)
+        executions, measured = _executions_and_measured(worker, op_ids, order)
         weight_so_far += np.where(was_measured, measured, executions)
         share_so_far = np.divide(weight_so_far, whole_weight, out=np.zeros_like(figures), where=whole_weight > 0)
         due = np.rint(figures * share_so_far)
-        yield from _samples(placed, name, due - given)
+        yield name, due - given
         given = due
-    yield from _samples(placed, "", figures - given)  # the flops of a graph's ops that never ran
+    yield "", figures - given  # the flops of a graph's ops that never ran
 
 
-def _samples(placed: Sequence[_Placed], worker: str, values: _Table) -> Iterator[_Sample]:
-    for row in np.flatnonzero(values.any(axis=1)).tolist():
-        yield placed[row].stack, worker, [int(value) for value in values[row].tolist()]
-
-
-def _executions_and_measured(worker: Worker, op_ids: NDArray[np.uint64]) -> tuple[_Table, _Table]:
+def _executions_and_measured(
+    worker: Worker, op_ids: NDArray[np.uint64], order: NDArray[np.intp]
+) -> tuple[_Table, _Table]:
     """A worker's sums for these ops: one column of executions, and a column for each of _MEASURED."""
     totals = merge_totals(worker.totals.values())
-    ran = contains(totals.op_ids, op_ids)
-    rows = np.searchsorted(totals.op_ids, op_ids[ran])
-    executions = np.zeros((len(op_ids), 1))
-    executions[ran, 0] = totals["count"][rows]
-    measured = np.zeros((len(op_ids), len(_MEASURED)))
-    for column, name in enumerate(_MEASURED):
-        measured[ran, column] = totals[name][rows]
-    return executions, measured
+    if not len(totals):
+        return np.zeros((len(op_ids), 1)), np.zeros((len(op_ids), len(_MEASURED)))
+    rows = np.empty(len(op_ids), np.intp)
+    rows[order] = np.searchsorted(totals.op_ids, op_ids[order]).clip(max=len(totals) - 1)
+    ran = totals.op_ids[rows] == op_ids
+    sums = np.array([totals[name][rows] * ran for name in ("count", *_MEASURED)], float).T
+    return sums[:, :1], sums[:, 1:]
