@@ -1,9 +1,15 @@
-"""Ingest through a collector against bare nats-py, what a quarter of the folding costs, and the costs of a batch."""
+"""Ingest through a collector against bare nats-py, what a quarter of the folding costs, and the costs of a batch.
+
+About 3 minutes.
+"""
 
 import asyncio
 import io
 import itertools
+import os
+import shutil
 import statistics
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -21,7 +27,7 @@ from collector.store.jetstream.journal import NatsJournal
 from collector.store.jetstream.objects import Objects
 from collector.store.jetstream.roster import Roster
 from collector.wire.batches import cut
-from tests.clusters import queries, running_cluster, serving
+from tests.clusters import queries, running_cluster, serving, start_together
 from tests.daemons import wait_until
 
 OPS, PARTITIONS = made_up_ops(2000), 12
@@ -128,6 +134,36 @@ def ingest(folder):
         assert events == next(firsts) * 64 * len(OPS)
 
 
+def syncing(folder):
+    """What `sync_interval: always` costs, on two clusters in turn."""
+    program = shutil.which("nats-server", path=os.pathsep.join([os.environ["PATH"], "/usr/sbin"]))
+    if "v2.9." in subprocess.check_output([program, "--version"], text=True):
+        print("The cost of sync_interval is not measured: put nats-server 2.10 or newer on the PATH")
+        return
+    loads = {
+        "plain steps, each after the ack of the one before": (lambda numbers: plain(STREAMS, numbers), 50, True),
+        "plain steps of 64 workers": (lambda numbers: plain(64, numbers), 20, False),
+        "profiled steps of 64 workers": (lambda numbers: profiled(64, numbers), 5, False),
+    }
+    with (
+        running_cluster(folder / "default", *FLAGS, servers=3) as default,
+        running_cluster(folder / "always", *FLAGS, servers=3, jetstream="sync_interval: always") as always,
+    ):
+        collectors = start_together([cluster.collector("0/1") for cluster in (default, always)])
+        print("Batches a second through one collector, with NATS's default and with sync_interval: always:")
+        firsts = itertools.count(0, 100)
+        for name, (make, steps, one_by_one) in loads.items():
+            rates = [[], []]
+            for first in itertools.islice(firsts, ROUNDS):
+                batches = make(range(first, first + steps))
+                for own, collector in zip(rates, collectors, strict=True):
+                    own.append(
+                        len(batches) / asyncio.run(stream_all(collector.address, batches, one_by_one=one_by_one))
+                    )
+            unsynced, synced = map(statistics.median, rates)
+            print(f"  {name}: {unsynced:,.0f} and {synced:,.0f}, ratio {synced / unsynced:.2f}")
+
+
 def recovery(cluster, shard):
     """What a collector has spent once it has read and folded its share of the whole journal."""
     collector = cluster.collector(shard)
@@ -188,6 +224,6 @@ async def checkpoint_bytes(urls):
 
 
 def main() -> None:
-    for measure in (ingest, sharing):
+    for measure in (ingest, syncing, sharing):
         with tempfile.TemporaryDirectory() as folder:
             measure(Path(folder))

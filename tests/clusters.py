@@ -46,9 +46,9 @@ class Cluster:
 
 
 @contextmanager
-def running_cluster(folder, *flags, servers=1, config=""):
+def running_cluster(folder, *flags, servers=1, config="", jetstream=""):
     """NATS alone at first. The flags are for all collectors."""
-    with running_nats(folder, servers, config) as started, ExitStack() as stack:
+    with running_nats(folder, servers, config, jetstream) as started, ExitStack() as stack:
         yield Cluster(folder, started, flags, stack)
 
 

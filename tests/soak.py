@@ -1,7 +1,9 @@
 """`make soak`: workers keep a ledger while the daemon is killed and their connections fail. Totals must equal it.
 
-The seed fixes the data and the order and delays of the faults; where each lands in the daemon's work is up to the
-machine. Usage: python -m tests.soak [KILLS [SEED]]
+The daemon begins as the last release, and is also killed while it migrates that one's directory. The seed fixes the
+data and the order and delays of the faults; where each lands in the daemon's work is up to the machine.
+
+Usage: python -m tests.soak [KILLS [SEED]]
 """
 
 import random
@@ -11,18 +13,29 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
 
 import grpc
 
 from collector import Client, QueryClient, Selector
 from collector.client.transport.connection import open_channel
-from collector.model.ops import Op
+from collector.model.events import StepId
+from collector.model.ops import Frame, Op
+from collector.model.recording import Recording, Step
+from collector.model.stacks import StackSamples, nodes_of
+from collector.model.tiers import Tier
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest
 from collector.proto.v1.ingest_pb2_grpc import IngestStub
 from collector.proto.v1.tfprof_pb2 import ProfileProto
-from tests.daemons import Daemon
+from collector.server.settings import Settings
+from collector.store.archive import Archive
+from collector.store.budgets import StepSpan
+from collector.store.directory import FORMAT_VERSION
+from tests.daemons import Daemon, wait_until
 from tests.proxy import Proxy
-from tests.recordings import steps
+from tests.recordings import batch, steps
+from tests.released import unpack_released
 
 OPS = [Op(f"op{i}", f"op{i}") for i in range(200)]
 BUSY_DAEMON = (
@@ -37,6 +50,8 @@ BUSY_DAEMON = (
 )
 MOST_STEPS = 200_000
 PATIENCE = 240
+PATIENT_CALL = {"timeout": 1, "wait_for_ready": True}
+STACKS = [nodes_of([Frame("train.py", line, "main")])[0] for line in range(20)]
 
 
 def streaming_worker(address, name, rng, stop):
@@ -63,18 +78,64 @@ def unary_worker(address, name, rng, stop):
                 "sequence": {"stream": 1, "number": number},
             }
             call = RecordOneOpRequest(run="soak", worker=name, device="cpu:0", stats=stats, **place)
-            deadline = time.monotonic() + PATIENCE
-            while True:
-                try:
-                    IngestStub(channel).RecordOneOp(call, timeout=1, wait_for_ready=True)
-                    break
-                except grpc.RpcError:
-                    assert time.monotonic() < deadline
-                    time.sleep(0.02)
+            patiently(lambda call=call: IngestStub(channel).RecordOneOp(call, **PATIENT_CALL))
             ledger.update({("unary", "count"): 1, ("unary", "ns"): call.stats.op_end_rel_nanos})
             if stop.wait(0.005):
                 break
     return ledger
+
+
+def watched_worker(address, rng, stop):
+    """Sends vitals and stack samples to a run of its own, and each batch again until it is acknowledged."""
+    ledger = Counter()
+    with open_channel(address) as channel:
+        for number in range(MOST_STEPS // 10):
+            numbers = range(10 * number, 10 * number + 10)
+            ends = [Step(StepId(n, n), 0, 10**6, vitals={"wait_ns": rng.randrange(10**6)}) for n in numbers]
+            weights_ns = {node.id: rng.randrange(10**6) for node in rng.sample(STACKS, 10)}
+            samples = StackSamples(numbers[0], numbers[-1], weights_ns)
+            recording = Recording("w", steps=ends, stack_nodes=STACKS, stack_samples=[samples])
+            sent = [batch(recording, "watched", number=number)]
+            (ack,) = patiently(lambda sent=sent: list(IngestStub(channel).Stream(iter(sent), **PATIENT_CALL)))
+            assert not ack.refusal
+            ledger.update(steps=10, wait_ns=sum(end.vitals["wait_ns"] for end in ends))
+            ledger.update(sampled_ns=sum(weights_ns.values()))
+            if stop.wait(0.02):
+                break
+    return ledger
+
+
+def watched_history(data_dir):
+    """Of a daemon that has stopped, in the terms of `watched_worker`'s ledger."""
+    with closing(Archive(Path(data_dir) / "history.db", Settings().budgets)) as archive:
+        fetched = archive.fetch("watched", Tier.STEPS | Tier.STACKS, [], StepSpan(0, 0))
+    rows = fetched.take_steps()
+    return {
+        "steps": rows["finished"].sum(),
+        "wait_ns": rows.vitals["wait_ns"].values.sum(),
+        "sampled_ns": fetched.take_samples().weight_ns.sum(),
+    }
+
+
+def patiently(call):
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        try:
+            return call()
+        except grpc.RpcError:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+
+def upgrade(daemon, rng):
+    """Kills the release, and then this version a moment after it has begun to migrate the directory."""
+    daemon.kill()
+    daemon.cwd = None
+    daemon.spawn()
+    wait_until(lambda: int((daemon.data_dir / "FORMAT").read_text()) == FORMAT_VERSION)
+    time.sleep(rng.uniform(0, 0.05))
+    daemon.kill()
+    daemon.start()
 
 
 def inflict(daemon, proxy, kills, rng):
@@ -107,18 +168,30 @@ def inflict(daemon, proxy, kills, rng):
     return hits
 
 
-def soak(data_dir, kills, seed):
-    stop = threading.Event()
-    with Daemon(data_dir, *BUSY_DAEMON) as daemon, Proxy(daemon.address) as proxy, ThreadPoolExecutor() as pool:
+def soak(data_dir, kills, seed, released=None):
+    """`released` is a folder with the code of the last release, which then gets an eighth of the kills."""
+    stop, rng = threading.Event(), random.Random(seed)
+    with (
+        Daemon(data_dir, *BUSY_DAEMON, cwd=released) as daemon,
+        Proxy(daemon.address) as proxy,
+        ThreadPoolExecutor(5) as pool,
+    ):
         workers = [
             pool.submit(work, proxy.address, f"w{index}", random.Random(f"{seed}/{index}"), stop)
             for index, work in enumerate([streaming_worker, streaming_worker, streaming_worker, unary_worker])
         ]
         try:
-            hits = inflict(daemon, proxy, kills, random.Random(seed))
+            hits = Counter()
+            if released:
+                hits += inflict(daemon, proxy, kills // 8, rng)
+                upgrade(daemon, rng)
+                hits["migration"] += 1
+            watched = pool.submit(watched_worker, proxy.address, random.Random(seed), stop)
+            hits += inflict(daemon, proxy, kills - kills // 8 * bool(released), rng)
         finally:
             stop.set()
         ledger = sum((worker.result() for worker in workers), Counter())
+        watched_ledger = watched.result()
         daemon.kill()
         daemon.start()
         with QueryClient(daemon.address) as query:
@@ -131,13 +204,18 @@ def soak(data_dir, kills, seed):
         events = sum(value for (_, unit), value in ledger.items() if unit == "count")
         assert daemon.metric("opcollector_op_executions_total") == events
         daemon.stop()
+        assert watched_history(data_dir) == watched_ledger
         for path in daemon.data_dir.glob("snapshots/soak/*.profile.pb"):
             assert ProfileProto.FromString(path.read_bytes()).steps
     return events, hits
 
 
-if __name__ == "__main__":
-    kills, seed = (int(value) for value in [*sys.argv[1:], *["200", "1"][len(sys.argv) - 1 :]])
+def main(kills=200, seed=1):
     with tempfile.TemporaryDirectory() as folder:
-        events, hits = soak(folder, kills, seed)
-    print(f"{events:,} events equal the ledger after {kills} kills; they hit: {dict(hits)}")
+        released = folder if unpack_released(folder) else None
+        events, hits = soak(Path(folder) / "data", kills, seed, released)
+    print(f"{events:,} events, the vitals and the stack samples equal the ledger; the kills hit: {dict(hits)}")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

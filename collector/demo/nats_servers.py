@@ -14,12 +14,11 @@ from collector.model.errors import InputError
 class NatsServer:
     """`start` after `stop` brings it back with its data. `config` is added to its configuration file."""
 
-    def __init__(self, folder: Path, name: str, port: int, config: str) -> None:
+    def __init__(self, folder: Path, name: str, port: int, config: str, jetstream: str = "") -> None:
         self.name, self.url = name, f"nats://127.0.0.1:{port}"
         self._config, self._log = folder / f"{name}.conf", folder / f"{name}.log"
-        self._config.write_text(
-            f'server_name: {name}\nlisten: "127.0.0.1:{port}"\njetstream {{ store_dir: "{folder / name}" }}\n{config}'
-        )
+        storage = f'jetstream {{\nstore_dir: "{folder / name}"\n{jetstream}\n}}'
+        self._config.write_text(f'server_name: {name}\nlisten: "127.0.0.1:{port}"\n{storage}\n{config}')
         self.start()
 
     def start(self) -> None:
@@ -41,8 +40,8 @@ class NatsServer:
 
 
 @contextmanager
-def running_nats(folder: Path, count: int, config: str = "") -> Iterator[list[NatsServer]]:
-    """One server, or a cluster, on free ports."""
+def running_nats(folder: Path, count: int, config: str = "", jetstream: str = "") -> Iterator[list[NatsServer]]:
+    """One server, or a cluster, on free ports. `jetstream` is added to that block of their configuration."""
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         bound = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2 * count)]
@@ -52,6 +51,7 @@ def running_nats(folder: Path, count: int, config: str = "") -> Iterator[list[Na
         servers = []
         for number in range(count):
             cluster = f'cluster {{ name: local, listen: "127.0.0.1:{ports[count + number]}", routes: [{routes}] }}\n'
-            servers.append(NatsServer(folder, f"nats-{number}", ports[number], config + "\n" + cluster * (count > 1)))
+            own_config = config + "\n" + cluster * (count > 1)
+            servers.append(NatsServer(folder, f"nats-{number}", ports[number], own_config, jetstream))
             stack.callback(servers[-1].stop)
         yield servers

@@ -86,7 +86,8 @@ class Counters:
         size = len(self.types)
         if len(self.type_ns) < size:
             grow = (0, size - len(self.type_ns))
-            self.type_count, self.type_ns = np.pad(self.type_count, grow), np.pad(self.type_ns, grow)
+            self.type_count = np.pad(self.type_count, grow)
+            self.type_ns = np.pad(self.type_ns, grow)
         self.type_count = self.type_count + np.bincount(series, count, size)
         self.type_ns = self.type_ns + np.bincount(series, self_ns, size)
         by_kind: list[float] = np.bincount(kinds, self_ns, len(Kind)).tolist()

@@ -46,7 +46,7 @@ class Changes:
     recent: defaultdict[str, Recent] = field(default_factory=lambda: defaultdict(Recent))
     time_shifts: list[TimeShift] = field(default_factory=list)
     latest_ns: int = 0  # as in `State`
-    step_rows: int = 0  # in all of `recent`
+    rows: int = 0  # of steps, in all of `recent`; four rows of stack samples count as one
 
 
 @dataclass(slots=True)
@@ -79,9 +79,9 @@ class Fold:
         return self._state.latest_ns
 
     @property
-    def changed_step_rows(self) -> int:
-        """How many have gathered since the changes were last taken."""
-        return self._changes.step_rows
+    def changed_rows(self) -> int:
+        """How many rows of history have gathered since the changes were last taken."""
+        return self._changes.rows
 
     @property
     def has_moved_times(self) -> bool:
@@ -95,12 +95,15 @@ class Fold:
 
     def take_changes(self) -> Changes:
         self.settled()
-        changes, self._changes = self._changes, Changes()
+        changes = self._changes
+        self._changes = Changes()
         changes.latest_ns = self.latest_ns
         return changes
 
     def has_seen(self, run: str, worker: str, sequence: Sequence) -> bool:
-        state = self.runs[run].workers.get(worker) if run in self.runs else None
+        if run not in self.runs:
+            return False
+        state = self.runs[run].workers.get(worker)
         return state is not None and state.has_seen(sequence)
 
     def apply(self, record: Record, size: int = 0, contents: Contents | None = None) -> None:
@@ -139,20 +142,23 @@ class Fold:
                 self._move_times(record.clock, record.arrival_ns)
             case "limits":
                 bounds = self.settled().bounds
-                bounds.max_ops, bounds.series.limit = record.limits.max_ops_per_run, record.limits.max_series
+                bounds.max_ops = record.limits.max_ops_per_run
+                bounds.series.limit = record.limits.max_series
 
     def _add(self, run: str, contents: Contents, stream: int, arrival_ns: int) -> None:
         for group in contents.events:
             self._state.folded_events += len(group.joined)
-            self._changes.step_rows += len(group)
-        self._changes.step_rows += sum(map(len, contents.steps))
+            self._changes.rows += len(group)
+        self._changes.rows += sum(map(len, contents.steps))
+        self._changes.rows += sum(len(samples.weights_ns) for samples in contents.rest.stack_samples) // 4
         origin = Origin(contents.rest.worker, stream, arrival_ns)
         add_contents(self._run(run, arrival_ns), contents, origin, self._changes.recent[run], self._state.bounds)
 
     def _run(self, name: str, arrival_ns: int) -> RunState:
         if name not in self.runs:
             self.runs[name] = RunState(changed_ns=arrival_ns)
-        run, budget = self.runs[name], self._state.bounds.series
+        run = self.runs[name]
+        budget = self._state.bounds.series
         if run.counters.resting:
             if budget.used > budget.limit // 2:  # runs that have ended must not crowd out live ones
                 for other in self.settled().runs.values():
@@ -191,7 +197,8 @@ class Fold:
             run.changed_ns = max(arrival_ns, run.changed_ns + 1)
 
     def _one_op(self, call: RecordOneOpRequest) -> None:
-        key, run = (call.run, call.worker), self.runs[call.run]
+        key = (call.run, call.worker)
+        run = self.runs[call.run]
         op, event = calls.one_op(call)
         # At once, since a query decides when waiting calls are settled, and a replay must come to the same counters.
         known = run.table.ops.get(op.id)
@@ -200,7 +207,8 @@ class Fold:
                 self.settled()
             run.define([op], self._state.bounds)
         waiting = self._waiting.get(key) or self._waiting.setdefault(key, _WaitingCalls())
-        waiting.events.setdefault((*self._step_of(call), call.device), []).append(event)
+        stream, step = self._step_of(call)
+        waiting.events.setdefault((stream, step, call.device), []).append(event)
         waiting.count += 1
         if waiting.count >= _MAX_WAITING_CALLS:
             self._settle(*key)
@@ -238,9 +246,10 @@ class Fold:
 
     def _delete(self, deletion: Deletion) -> None:
         run = self.settled().runs.get(deletion.run)
-        if run is None or (
-            deletion.HasField("unless_seen_after_ns") and run.changed_ns > deletion.unless_seen_after_ns
-        ):
+        if run is None:
+            return
+        is_expiry = deletion.HasField("unless_seen_after_ns")
+        if is_expiry and run.changed_ns > deletion.unless_seen_after_ns:
             return
         del self.runs[deletion.run]
         run.counters.rest(self._state.bounds.series)

@@ -100,7 +100,8 @@ class _Folding:
         by_kind = self.run.count(self.origin.worker, totals)
 
         columns = {"index": group.indexes, "step": group.numbers, "profiled": [1] * len(group), "events": sizes}
-        new_rows = NewRows(self.origin, self.run.table.version, columns, self._op_vitals(group, rows, by_kind))
+        vitals = self._op_vitals(group, rows, by_kind)
+        new_rows = NewRows(self.origin, self.run.table.version, columns, vitals)
         self.recent.steps.add(new_rows, names_for(group.joined.device))
         return totals
 
@@ -133,7 +134,8 @@ class _Folding:
             columns |= {name: steps.optional[name] for name in _COPIED_COLUMNS if name in steps.optional}
             columns["failed"] = [code != 0 for code in steps.column("status_code")]
 
-        names, values = tuple(steps.summaries), steps.values
+        names = tuple(steps.summaries)
+        values = steps.values
         if not self.run.admit_vitals(steps.summaries):
             values = values[[name in self.run.vitals for name in names]]
             names = tuple(name for name in names if name in self.run.vitals)

@@ -85,7 +85,8 @@ class OpTable:
 
     def _set_kinds(self, rows: NDArray[np.intp], kinds: NDArray[np.int64], version_before: int) -> None:
         changes = self.kinds[rows] != kinds
-        rows, kinds = rows[changes], kinds[changes]
+        rows = rows[changes]
+        kinds = kinds[changes]
         if not len(rows):
             return
         # For ops that are new with this definition the range is empty.
@@ -94,8 +95,10 @@ class OpTable:
         self.outdated.shrink(_MAX_OUTDATED_RANGES)
 
         self.version += 1
-        self.kinds, self.kind_since = self.kinds.copy(), self.kind_since.copy()
-        self.kinds[rows], self.kind_since[rows] = kinds, self.version
+        self.kinds = self.kinds.copy()
+        self.kind_since = self.kind_since.copy()
+        self.kinds[rows] = kinds
+        self.kind_since[rows] = self.version
 
     def _admit(self, ids: NDArray[np.uint64], cap: int) -> bool:
         """Says whether all found room."""

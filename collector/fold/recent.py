@@ -111,9 +111,11 @@ class Recent:
 def _plan_windows(arrivals_ns: Mapping[int, int], singles: int) -> list[list[int]]:
     """The step numbers of each window. Windows are aligned to a power of two, so that wider ones hold them whole."""
     oldest_first = sorted(sorted(arrivals_ns), key=arrivals_ns.__getitem__)
-    old, alone = oldest_first[:-singles], oldest_first[-singles:]
+    old = oldest_first[:-singles]
+    alone = oldest_first[-singles:]
 
-    shift, starts = 0, set(old)
+    shift = 0
+    starts = set(old)
     while len(starts) > max(singles // 2, 1):
         shift += 1
         starts = {start >> 1 for start in starts}

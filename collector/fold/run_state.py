@@ -71,7 +71,8 @@ class RunState:
 
     def define(self, ops: Iterable[Op], bounds: Bounds) -> None:
         if self.table.define(ops, bounds.max_ops, lambda op_type: self.counters.series_of(op_type, bounds.series)):
-            uncounted, self.uncounted = self.uncounted, {}
+            uncounted = self.uncounted
+            self.uncounted = {}
             for worker, totals in uncounted.items():
                 self.count(worker, totals)
 
@@ -122,6 +123,9 @@ class RunState:
         if some_are_undefined and (kinds == UNDEFINED).any():
             defined = kinds != UNDEFINED
             self.uncounted[worker] = self.uncounted.get(worker, Totals()).merge(totals.take(~defined))
-            kinds, series, totals = kinds[defined], series[defined], totals.take(defined)
-        count, self_ns = totals["count"].astype(np.float64), totals["self_ns"].astype(np.float64)
+            kinds = kinds[defined]
+            series = series[defined]
+            totals = totals.take(defined)
+        count = totals["count"].astype(np.float64)
+        self_ns = totals["self_ns"].astype(np.float64)
         return self.counters.add_ops(worker, kinds, series, count, self_ns)

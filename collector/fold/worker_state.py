@@ -120,9 +120,12 @@ class WorkerState:
                 if counts.vanished_ns or counts.error:
                     at_ns = max(counts.vanished_ns, counts.last_seen_ns)
                     self.possible_death = Death(at_ns, counts.last_step, counts.error)
-                counts.closed, counts.error = False, ""
+                counts.closed = False
+                counts.error = ""
             self.connection = presence.connection
-            counts.live, counts.connected_ns, counts.vanished_ns = True, arrival_ns, 0
+            counts.live = True
+            counts.connected_ns = arrival_ns
+            counts.vanished_ns = 0
         elif presence.connection == self.connection:
             counts.connected_ns = 0
             counts.vanished_ns = 0 if counts.closed else arrival_ns
@@ -221,7 +224,8 @@ class WorkerState:
             states[row].failed = True
         if failed_rows:
             row = failed_rows[-1]
-            code, message = steps.column("status_code")[row], steps.column("status_message")[row]
+            code = steps.column("status_code")[row]
+            message = steps.column("status_message")[row]
             counts.last_failure = arrival_ns, f"step {steps.numbers[row]}, code {code}: {message}"
         return incomplete
 

@@ -232,7 +232,7 @@ class Archive:
         self._db.executemany("DELETE FROM events WHERE rowid = ?", expired)
         for place, events in enumerate(added, len(stored)):
             if place in kept:
-                number = events.batch.step and events.batch.step.number
+                number = events.batch.step.number if events.batch.step else None
                 values = (run, worker, blocks[place].step, number, blocks[place].size, pack(events))
                 self._db.execute("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)", values)
 
@@ -247,4 +247,5 @@ class Archive:
 
 
 def _step_key(events: WorkerEvents) -> str | None:
-    return events.batch.step and f"{events.stream:x}.{events.batch.step.ordinal}"
+    step = events.batch.step
+    return f"{events.stream:x}.{step.ordinal}" if step else None

@@ -30,7 +30,8 @@ class _Outflow(io.RawIOBase):
         return len(data)
 
     def drain(self) -> bytes:
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces
+        self._pieces = []
         return b"".join(pieces)
 
 
@@ -38,7 +39,8 @@ def backup_pieces(
     directory: DataDirectory, position: int, checkpoint: Packed[Checkpoint], history: Path
 ) -> Generator[bytes, None, None]:
     """`history` is a copy of the archive at the checkpoint's position."""
-    root, outflow = directory.root, _Outflow()
+    root = directory.root
+    outflow = _Outflow()
 
     def sources() -> Iterator[tuple[Path, io.BufferedIOBase]]:
         yield directory.format_file, directory.format_file.open("rb")
@@ -64,7 +66,8 @@ def restore(backup: Path, root: Path) -> None:
     try:
         with zipfile.ZipFile(backup) as archive:
             names = archive.namelist()
-            if not all(map(_MEMBER.fullmatch, names)) or names[:1] != ["FORMAT"] or "checkpoint" not in names[-1]:
+            has_both_ends = names[:1] == ["FORMAT"] and "checkpoint" in names[-1]
+            if not has_both_ends or not all(map(_MEMBER.fullmatch, names)):
                 raise StorageError(f"{backup} was not written by `opcollector backup`")
             if damaged := archive.testzip():
                 raise StorageError(f"{backup} is damaged: {damaged} fails its checksum")

@@ -53,7 +53,8 @@ def plan_windows(arrivals_ns: Mapping[StepSpan, int], singles: int) -> list[list
 def plan_events(blocks: Sequence[EventBlock], max_steps: int, max_bytes: int) -> set[int]:
     """The places of those of one worker's blocks, given oldest first, that stay: whole steps, while they fit."""
     kept: set[int] = set()
-    steps_left, bytes_left = max_steps, max_bytes
+    steps_left = max_steps
+    bytes_left = max_bytes
     for places in _by_step_newest_first(blocks):
         if blocks[places[0]].step is not None:
             if not steps_left:

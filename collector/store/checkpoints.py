@@ -92,7 +92,8 @@ class CheckpointFiles:
                     out.writelines(checkpoint_parts(packed))
                 if position == self._whole:
                     return 0
-                previous, self._whole = self._whole, position
+                previous = self._whole
+                self._whole = position
                 for path in set(self._paths()) - {self.path(previous), self.path(position)}:
                     path.unlink()
         except OSError as error:

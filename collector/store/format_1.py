@@ -130,7 +130,8 @@ def _likely_steps(of_run: Ranges, counts: StepCounts) -> Ranges:
     if up_to_last.size <= counts.finished:
         return up_to_last
 
-    numbers, missing = Ranges(), counts.finished
+    numbers = Ranges()
+    missing = counts.finished
     for first, last in reversed(up_to_last.spans()):
         numbers.add(max(first, last - missing + 1), last)
         missing = max(missing - (last - first + 1), 0)

@@ -36,24 +36,29 @@ def cut(recording: Recording, run: str, stream: int = 0, first_number: int = 0) 
     def new_batch(number: int) -> pb.Batch:
         return pb.Batch(run=run, worker=recording.worker, sequence=pb.Sequence(stream=stream, number=number))
 
-    batch, used, last_op_ids = new_batch(first_number), 0, b""
+    batch = new_batch(first_number)
+    used_bytes = 0
+    last_op_ids = b""
     for field, piece, size in _pieces(recording):
         if size > _ROOM:
             raise LimitError(f"one entry of {field} takes {size} bytes; a batch holds at most {MAX_BATCH_BYTES}")
         op_ids = piece.op_ids if field == "events" else b""
-        repeated = len(op_ids) if op_ids == last_op_ids else 0  # most steps run the same ops
-        if used + size - repeated > _ROOM:
+        repeated_bytes = len(op_ids) if op_ids == last_op_ids else 0  # most steps run the same ops
+        if used_bytes + size - repeated_bytes > _ROOM:
             yield batch
-            batch, used, last_op_ids = new_batch(batch.sequence.number + 1), 0, b""
-        elif repeated:
+            batch = new_batch(batch.sequence.number + 1)
+            used_bytes = 0
+            last_op_ids = b""
+        elif repeated_bytes:
             piece.ClearField("op_ids")
-            size -= repeated
-        last_op_ids = op_ids or last_op_ids
+            size -= repeated_bytes
+
         if field in ("pulse", "info"):
             getattr(batch, field).CopyFrom(piece)
         else:
             getattr(batch, field).append(piece)
-        used += size + 4
+        last_op_ids = op_ids or last_op_ids
+        used_bytes += size + 4
     yield batch
 
 
@@ -154,7 +159,8 @@ def _encode_events(events: EventBatch) -> pb.EventColumns:
         message.step.index, message.step.number = events.step
     for name, values in events.packed.items():
         column = getattr(message, name)
-        column.width, column.data = values.itemsize, values.tobytes()
+        column.width = values.itemsize
+        column.data = values.tobytes()
     return message
 
 
@@ -162,7 +168,8 @@ def decode_events(message: pb.EventColumns, op_ids: NDArray[np.uint64]) -> Event
     packed = {}
     for field, column in message.ListFields():
         if name := COLUMN_NAMES.get(field):
-            data, width = column.data, column.width
+            data = column.data
+            width = column.width
             if width not in _WIDTHS or len(data) % width:
                 raise InputError(f"column {name} has {len(data)} bytes, at a width of {width}")
             packed[name] = np.frombuffer(data, _WIDTHS[width])
@@ -170,7 +177,8 @@ def decode_events(message: pb.EventColumns, op_ids: NDArray[np.uint64]) -> Event
     if len(set(lengths.values())) > 1 or not lengths["op"]:
         raise InputError(f"columns must be of equal length and not empty; their lengths are {lengths}")
     step = StepId(message.step.index, message.step.number) if message.HasField("step") else None
-    lanes, texts = tuple(message.lanes), tuple(message.texts)
+    lanes = tuple(message.lanes)
+    texts = tuple(message.texts)
     peaks = tuple(map(_decode_peak, message.memory_peaks))
     return EventBatch(message.device, step, op_ids, message.base_ns, packed, lanes, texts, peaks)
 

@@ -88,7 +88,8 @@ def decode_groups(messages: Iterable[pb.EventColumns]) -> list[EventGroup]:
     for place, message in enumerate(messages):
         alike: list[Hashable] = []  # all that the members of a group have in common
         chunks = []
-        step, base_ns = None, 0
+        step = None
+        base_ns = 0
         for field, value in message.ListFields():
             if field in COLUMN_NAMES:
                 alike += field, value.width

@@ -108,14 +108,17 @@ def decode_step_lists(batch: pb.Batch) -> list[StepList]:
 
 
 def decode_columns(message: pb.StepColumns) -> StepList:
-    indexes, numbers = message.index[:], message.number[:]
-    starts_ns, durations_ns = message.start_ns[:], message.duration_ns[:]
+    indexes = message.index[:]
+    numbers = message.number[:]
+    starts_ns = message.start_ns[:]
+    durations_ns = message.duration_ns[:]
     optional = {field.name: values[:] for field, values in message.ListFields() if field.name in _OPTIONAL}
     count = len(indexes)
     if any(len(column) != count for column in (numbers, starts_ns, durations_ns, *optional.values())):
         raise InputError("the columns of the steps must be of equal length")
 
-    names, values = tuple(message.vital_names[:]), message.vital_values
+    names = tuple(message.vital_names[:])
+    values = message.vital_values
     if len(values) != count * len(names) or len(message.vital_summaries) != len(names):
         raise InputError(f"{len(names)} vitals of {count} steps need {count * len(names)} values, and a summary each")
     is_usual = sum(map(len, names)) <= 4096  # so that the cache stays small

@@ -25,6 +25,7 @@ from collector.store.files import atomic_file
 from tests.daemons import COMMAND, Daemon, environment, importing_first, wait_until
 from tests.proxy import Proxy
 from tests.recordings import batch, send, steps
+from tests.released import unpack_released
 from tests.soak import soak
 
 
@@ -47,7 +48,8 @@ def flip(path, place=0.5):
 
 
 def test_short_soak(tmp_path):
-    events, _ = soak(tmp_path, kills=8, seed=7)
+    released = tmp_path if unpack_released(tmp_path) else None
+    events, _ = soak(tmp_path / "data", kills=8, seed=7, released=released)
     assert events > 0
 
 

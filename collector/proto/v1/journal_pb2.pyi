@@ -191,6 +191,31 @@ class SamplingChange(google.protobuf.message.Message):
 global___SamplingChange = SamplingChange
 
 @typing.final
+class BatchHeader(google.protobuf.message.Message):
+    """The start of a `Batch`. One that is too large is parsed only as this, since parsed it could take gigabytes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    WORKER_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    run: builtins.str
+    worker: builtins.str
+    @property
+    def sequence(self) -> collector.proto.v1.batch_pb2.Sequence: ...
+    def __init__(
+        self,
+        *,
+        run: builtins.str = ...,
+        worker: builtins.str = ...,
+        sequence: collector.proto.v1.batch_pb2.Sequence | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["sequence", b"sequence"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["run", b"run", "sequence", b"sequence", "worker", b"worker"]) -> None: ...
+
+global___BatchHeader = BatchHeader
+
+@typing.final
 class ClockChange(google.protobuf.message.Message):
     """The daemon's clock has jumped. The stored times of arrival from `first_ns` to `last_ns` move by `by_ns`."""
 

@@ -62,7 +62,8 @@ class Snapshotter:
             except (StorageError, UnavailableError):
                 self.failures += 1
                 raise
-            self._written_ns[run], self._holds_up_to_ns[run] = snapshot.time_ns, changed_ns
+            self._written_ns[run] = snapshot.time_ns
+            self._holds_up_to_ns[run] = changed_ns
         log.info("wrote a snapshot", run=run, name=snapshot.name, steps=len(steps), bytes=snapshot.profile_bytes)
         return TakeSnapshotResponse(snapshot=snapshot, coverage=coverage_of_steps(profile, steps))
 

@@ -36,7 +36,8 @@ def share_of(settings: Settings) -> range:
     match = _SHARD.fullmatch(settings.shard or "0/1")
     if not match or int(match["index"]) >= int(match["count"]):
         raise InputError(f"--shard cannot be {settings.shard!r}: expected I/N with I from 0 to N-1, such as 0/2")
-    index, count = int(match["index"]), int(match["count"])
+    index = int(match["index"])
+    count = int(match["count"])
     if count > settings.nats_partitions:
         raise InputError(f"--shard {settings.shard}: N can be at most --nats-partitions, {settings.nats_partitions}")
     return range(index, settings.nats_partitions, count)

@@ -142,7 +142,8 @@ class ClusterBackend:
             names = list(self.runs)
             holders = self.peers.holders()
             changed: set[str] = set()
-            heard_before, self._heard = self._heard, {}
+            heard_before = self._heard
+            self._heard = {}
             for partitions in holders.values():  # holders and runs that are gone are forgotten
                 heard = heard_before.get(tuple(partitions), {})
                 self._heard[tuple(partitions)] = {name: heard[name] for name in names if name in heard}

@@ -98,9 +98,11 @@ class Follower:
     def _fold_entry(self, entry: Entry) -> None:
         for data in entry.records:
             if isinstance(data, Decoded):
-                record, contents = data.record, data.contents
+                record = data.record
+                contents = data.contents
             else:
-                record, contents = Record.FromString(data), None
+                record = Record.FromString(data)
+                contents = None
             self.fold.apply(record, len(data), contents)
         if entry.records:
             self.lag_ns = max(clock.now_ns() - record.arrival_ns, 0)
@@ -111,7 +113,7 @@ class Follower:
 
     @property
     def _is_archive_due(self) -> bool:
-        is_much = self._unarchived_bytes > _ARCHIVE_EVERY_BYTES or self.fold.changed_step_rows > _ARCHIVE_EVERY_ROWS
+        is_much = self._unarchived_bytes > _ARCHIVE_EVERY_BYTES or self.fold.changed_rows > _ARCHIVE_EVERY_ROWS
         return is_much or self.fold.has_moved_times
 
     @property

@@ -15,7 +15,7 @@ from collector.model.recording import Recording
 from collector.proto.v1 import ingest_pb2 as pb
 from collector.proto.v1.batch_pb2 import Batch, Sequence
 from collector.proto.v1.ingest_pb2_grpc import IngestServicer, add_IngestServicer_to_server
-from collector.proto.v1.journal_pb2 import Record
+from collector.proto.v1.journal_pb2 import BatchHeader, Record
 from collector.server.engine import Engine
 from collector.server.errors import UnavailableError
 from collector.server.ingest.intake import Intake
@@ -24,7 +24,7 @@ from collector.server.ingest.turns import HEAVY_US, Turns, work_us
 from collector.wire import validation
 from collector.wire.batches import cut
 from collector.wire.contents import Contents
-from collector.wire.limits import FORMAT
+from collector.wire.limits import FORMAT, MAX_BATCH_BYTES
 
 _UNSENT_ACKS = 32  # of one stream; past that it is not read, so a client that reads no acks stalls only itself
 
@@ -69,8 +69,7 @@ class IngestService(IngestServicer):
 
         async def read() -> None:
             async for data in request_iterator:
-                record = Record()
-                record.batch.MergeFromString(data)
+                record = _record_of(data)
                 await attendance.note_batch(record.batch)
                 await room.acquire()
                 acks.put_nowait(await self._begin(record, len(data)))
@@ -88,7 +87,8 @@ class IngestService(IngestServicer):
             raise InputError("a message of the stream is not a Batch") from None
         finally:
             attendance.note_end()
-            unfinished = [reading, *filter(None, (acks.get_nowait() for _ in range(acks.qsize())))]
+            unsent = [acks.get_nowait() for _ in range(acks.qsize())]
+            unfinished = [reading, *filter(None, unsent)]
             for task in unfinished:
                 task.cancel()
             await asyncio.gather(*unfinished, return_exceptions=True)
@@ -170,6 +170,16 @@ class IngestService(IngestServicer):
         except (InputError, UnavailableError) as error:
             self._intake.count_refusal(error)
             raise
+
+
+def _record_of(data: bytes) -> Record:
+    record = Record()
+    if len(data) <= MAX_BATCH_BYTES:
+        record.batch.MergeFromString(data)
+    else:  # it is refused for its size, with its number
+        header = BatchHeader.FromString(data)
+        record.batch.CopyFrom(Batch(run=header.run, worker=header.worker, sequence=header.sequence))
+    return record
 
 
 def _devices(contents: Contents) -> set[str]:

@@ -17,8 +17,10 @@ from collector.store.directory import FORMAT_VERSION
 from collector.store.errors import DamagedError, StorageError
 from collector.store.jetstream.connection import TIMEOUT_SECONDS, as_storage_error, ensure_stream
 
-_BUCKET, _KEY = "opcollector", "roster"
-_STREAM, _SUBJECT = f"KV_{_BUCKET}", f"$KV.{_BUCKET}.{_KEY}"
+_BUCKET = "opcollector"
+_KEY = "roster"
+_STREAM = f"KV_{_BUCKET}"
+_SUBJECT = f"$KV.{_BUCKET}.{_KEY}"
 
 
 class FencedError(StorageError):
@@ -101,7 +103,8 @@ class Roster:
         async with self._changing:
             while True:
                 await self.refresh()
-                table, revision = copy.deepcopy(self.table), self._revision
+                table = copy.deepcopy(self.table)
+                revision = self._revision
                 edit(table)
                 if await self._set(table, revision):
                     return
@@ -118,8 +121,10 @@ class Roster:
         """NATS has lost the latest changes. Checkpoints are soon entered again, but a claim is made only at a start."""
         if [one.holder for one in table.assignments] != [one.holder for one in self.table.assignments]:
             raise DamagedError("NATS has lost the latest claims in the cluster's roster; restart this collector")
-        self.table, self._revision = table, revision
+        self.table = table
+        self._revision = revision
 
     def _note(self, table: Table, revision: int) -> None:
         if revision > self._revision:  # answers can overtake each other
-            self.table, self._revision = table, revision
+            self.table = table
+            self._revision = revision

@@ -5,19 +5,24 @@ import resource
 from dataclasses import replace
 
 import grpc
+import numpy as np
 import psutil
 import pytest
 
+from collector import QueryClient
+from collector.model.events import StepId
 from collector.model.ops import Frame, Op
-from collector.model.recording import Recording
+from collector.model.recording import Recording, Step
+from collector.model.stacks import StackSamples, nodes_of
+from collector.model.vitals import phase_vital
 from collector.proto.v1.batch_pb2 import Batch
-from collector.proto.v1.ingest_pb2 import RecordOneOpRequest
+from collector.proto.v1.ingest_pb2 import Ack, RecordOneOpRequest
 from collector.proto.v1.ingest_pb2_grpc import IngestStub
 from collector.server.engine import Engine
 from collector.server.errors import BusyError
 from collector.server.settings import Settings
 from tests.daemons import Daemon
-from tests.recordings import batch, steps, stream
+from tests.recordings import batch, send, steps, stream
 
 LIMITS = {
     "max-message-bytes": "1MiB",
@@ -49,6 +54,21 @@ def at_a(number):
     return steps([number], device="a")
 
 
+def raw(**fields):
+    return Batch(run="r", worker="w", **fields)
+
+
+def with_vitals(vitals):
+    return batch(Recording("w", steps=[Step(StepId(0, 0), 0, 1, vitals=vitals)]), stream=0)
+
+
+def repeating_a_long_list_of_ops():
+    """Each entry has one event, and says in no bytes that it has the 30,000 ops of the entry before."""
+    zero = {"width": 1, "data": b"\0"}
+    entry = {"device": "a", "op": zero, "start_ns": zero, "duration_ns": zero}
+    return raw(events=[entry | {"op_ids": np.arange(30_000, dtype="<u8").tobytes()}, *[entry] * 9000])
+
+
 @pytest.mark.parametrize(
     ("too_much", "limit"),
     [
@@ -61,6 +81,19 @@ def at_a(number):
         (batch(at_a(1), stream=4), "max_streams_per_run"),
         (batch(at_a(1), run="third"), "max_runs"),
         (Batch(run="r", worker="w", ops=[{"name": "x" * 90}] * 6000), "512000"),
+        (Batch(run="r", worker="w" * 257, dropped_steps=1), "256 characters"),
+        (batch(steps([1], device="d" * 257), stream=0), "256 characters"),
+        (with_vitals({"v" * 81: 1}), "80 characters"),
+        (with_vitals({phase_vital("p" * 72): 1}), "80 characters"),
+        (with_vitals({"ops_host_compute_ns": 1}), "the daemon's own"),
+        (with_vitals({f"v{number}": 1 for number in range(129)}), "limit is 128"),
+        (with_vitals({"wait_ns": 2**52 + 1}), "above 4503599627370496"),
+        (raw(stack_nodes=[{"frame": {"function": "f" * 1025}}]), "limit is 1024"),
+        (raw(stack_samples=[{"stack_ids": [1, 2], "weights_ns": [2**52, 1]}]), "samples' time"),
+        (raw(pulse={"threads": [{"frames": [{"line": 1}] * 100_000}]}), "limit is 65536"),
+        (raw(info={"groups": [{"ranks": [1] * 300_000}]}), "limit is 262144"),
+        (raw(idle={"closed": True, "error": "e" * 2001}), "limit is 2000"),
+        (repeating_a_long_list_of_ops(), "no event uses"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -83,6 +116,44 @@ def test_message_past_the_limit_is_refused_also_when_it_arrives_small(daemon, me
         IngestStub(channel).RecordOneOp(call, compression=compression, timeout=120)
     assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED, refusal.value
     assert daemon.get("/readyz") == "ok\n"
+
+
+def capped(daemon, megabytes):
+    process = psutil.Process(daemon.process.pid)
+    process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + megabytes * 2**20,) * 2)
+    return daemon
+
+
+def test_a_large_batch_of_empty_entries_is_refused_without_being_parsed(start_daemon):
+    daemon = capped(start_daemon(), 256)
+    data = raw(sequence={"number": 7}).SerializeToString() + Batch(events=[{}]).SerializeToString() * 10**7
+    with grpc.insecure_channel(daemon.address) as channel:
+        call = channel.stream_stream("/opcollector.v1.Ingest/Stream", response_deserializer=Ack.FromString)
+        (ack,) = call(iter([data]), timeout=120)
+    assert (ack.number, "512000" in ack.refusal) == (7, True)
+
+
+def test_vitals_past_a_runs_limit_are_left_out_with_a_note(daemon):
+    each_with_its_own = [Step(StepId(n, n), 0, 1, vitals={phase_vital(f"p{n}"): 1}) for n in range(1, 3000)]
+    send(daemon, Recording("w", steps=each_with_its_own), "s")
+    with QueryClient(daemon.address) as query:
+        answer = query.steps("s")
+    assert len({name for row in answer.rows for name in row.vitals if name.startswith("phase_")}) <= 128
+    assert "more than 128 vitals" in " ".join(answer.coverage.notes)
+
+
+def test_a_stack_deeper_than_a_run_has_room_for_keeps_its_time(daemon):
+    nodes = nodes_of(Frame("deep.py", line, "recurse") for line in range(1, 51_000))
+    weights_ns = {nodes[40_000].id: 5 * 10**9, nodes[-1].id: 7 * 10**9}  # the second finds no room
+    send(daemon, Recording("w", stack_nodes=nodes, stack_samples=[StackSamples(0, 0, weights_ns)]), "s")
+    rows = daemon.json("stacks", "s")
+    assert {"deep.py:40001" in row["line"]: row["time_ns"] for row in rows} == {True: 5 * 10**9, False: 7 * 10**9}
+
+
+def test_a_flood_of_the_largest_pulses_takes_no_lasting_room(daemon):
+    """Together they are more than the cap on memory."""
+    pulse = raw(pulse={"threads": [{"name": "t" * 65_000}]})
+    assert not any(ack.refusal for ack in stream(daemon, [pulse] * 4500))
 
 
 async def test_a_run_that_floods_the_daemon_with_queries_leaves_room_for_others():

@@ -1,0 +1,66 @@
+"""Many stored runs, or one large query, hold up nothing else."""
+
+import asyncio
+import threading
+from contextlib import asynccontextmanager
+
+from collector.model.tiers import Tier
+from collector.proto.v1.journal_pb2 import Record
+from collector.proto.v1.query_pb2 import Selector
+from collector.server.backend import open_local
+from collector.server.background import sampling
+from collector.server.background.tasks import Tasks
+from collector.server.engine import Engine
+from collector.server.settings import Settings
+from collector.store.directory import open_directory
+from collector.store.fetched import Fetched
+from collector.store.snapshots import SnapshotFiles
+from tests.recordings import batch, steps
+
+
+@asynccontextmanager
+async def running_engine(folder):
+    settings = Settings(data_dir=folder)
+    with open_directory(folder) as directory:
+        files = SnapshotFiles(directory.snapshots, keep=1, budget_bytes=2**20)
+        async with open_local(directory, files, settings, Tasks()) as backend:
+            yield Engine(backend, settings)
+
+
+async def add_runs(engine, names, step=0):
+    await asyncio.gather(*(engine.append(Record(batch=batch(steps([step]), name, number=step))) for name in names))
+
+
+async def test_after_a_restart_only_a_run_that_speaks_is_looked_at_for_its_rate(tmp_path, monkeypatch):
+    async with running_engine(tmp_path) as engine:
+        await add_runs(engine, [f"run-{number}" for number in range(990)])
+
+    looked_at = asyncio.Queue()
+    monkeypatch.setattr(sampling, "_adjust", lambda engine, run: looked_at.put(run))
+    async with running_engine(tmp_path) as engine, Tasks().running(sampling.keep_budgets(engine)):
+        await asyncio.sleep(0)
+        await add_runs(engine, ["run-500"], step=1)
+        assert await looked_at.get() == "run-500"
+        assert looked_at.empty()
+
+
+async def test_history_is_read_and_written_while_a_large_query_unpacks(tmp_path, monkeypatch):
+    began, may_end = threading.Event(), threading.Event()
+    take_events = Fetched.take_events
+
+    def take_slowly(fetched):
+        if fetched.events:
+            began.set()
+            assert may_end.wait(120)
+        return take_events(fetched)
+
+    monkeypatch.setattr(Fetched, "take_events", take_slowly)
+    async with running_engine(tmp_path) as engine:
+        await add_runs(engine, ["large"])
+        large = asyncio.create_task(engine.backend.load("large", Selector(), Tier.EVENTS))
+        await asyncio.to_thread(began.wait)
+        await add_runs(engine, ["small"])
+        small = await engine.backend.load("small", Selector(), Tier.STEPS)
+        assert (len(small.steps), large.done()) == (1, False)
+        may_end.set()
+        assert len((await large).events) == 1
