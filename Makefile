@@ -60,7 +60,7 @@ proto-check: .envs/protoc/.ready
 proto-baseline: install
 	$(BIN)/python -m tests.proto.baseline
 
-bench: install $(OUTSIDE) .envs/hta/.ready
+bench: install $(OUTSIDE) $(call envs,hta traceml otava)
 	$(BIN)/python -m benchmarks $(ONLY)
 
 lock: .envs/uv/.ready

@@ -270,7 +270,7 @@ def train(rank):
     distributed.destroy_process_group()
 
 
-if __name__ == "__main__":
+def main():
     multiprocessing.set_start_method("fork")
     gc.freeze()
     processes = [multiprocessing.Process(target=train, args=[rank]) for rank in range(CASE.ranks)]
@@ -279,3 +279,7 @@ if __name__ == "__main__":
     for process in processes:
         process.join()
     sys.exit(any(process.exitcode for process in processes))
+
+
+if __name__ == "__main__":
+    main()
