@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from collector.client.transport.connection import CollectorError
 
-_PATIENCE_SECONDS = 60
+_PATIENCE_SECONDS = 180
 
 
 class Addresses(NamedTuple):

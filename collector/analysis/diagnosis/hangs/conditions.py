@@ -97,7 +97,7 @@ def statuses_at(profile: Profile, moment_ns: int | None, patience: Patience) -> 
             return Condition.UNKNOWN
         has_client = counts.connected_ns or ended_ns(worker)
         if not has_client:  # it makes plain calls, and so promises nothing; only the others show that it is late
-            is_late = newest_ns - heard_ns > silence_ns(usual_ns, None) + _BACKOFF_NS
+            is_late = newest_ns - heard_ns > _silence_ns(usual_ns, None) + _BACKOFF_NS
             return Condition.SILENT if is_late else Condition.RUNNING
         return _activity_of(worker, moment_ns, usual_ns, pulse)
 
@@ -108,7 +108,7 @@ def statuses_at(profile: Profile, moment_ns: int | None, patience: Patience) -> 
     return statuses
 
 
-def silence_ns(usual_ns: int, pulse: Pulse | None) -> int:
+def _silence_ns(usual_ns: int, pulse: Pulse | None) -> int:
     """For how long a worker that lives may send nothing."""
     first_pulse_ns = max(_FIRST_PULSE_NS, _FIRST_PULSE_STEPS * usual_ns)
     if pulse is None:
@@ -140,7 +140,7 @@ def _activity_of(worker: Worker, moment_ns: int, usual_ns: int, pulse: Pulse | N
     # A client that has just connected again may have a backlog to send first.
     quiet_ns = moment_ns - counts.last_seen_ns
     has_just_connected = moment_ns - counts.connected_ns < _LATENESS_NS
-    if quiet_ns > silence_ns(usual_ns, pulse) and not has_just_connected:
+    if quiet_ns > _silence_ns(usual_ns, pulse) and not has_just_connected:
         return Condition.SILENT
     return Condition.OVERDUE if pulse else Condition.RUNNING
 

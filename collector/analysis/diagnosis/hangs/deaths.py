@@ -21,7 +21,7 @@ _LOST_A_PEER = re.compile(
     re.IGNORECASE,
 )
 _WAS_TOLD_TO = re.compile(r"KeyboardInterrupt|SignalException")
-_AT_ONCE_NS = SECOND_NS // 200
+_AT_ONCE_NS = SECOND_NS // 10
 _SAME_RESTART_NS = 60 * SECOND_NS
 _NEARLY_FULL = 0.9
 _MAX_ERROR = 300
@@ -52,7 +52,7 @@ def _present(profile: Profile, statuses: Mapping[str, Status]) -> list[Finding]:
     # A worker whose connection has just ended may turn out to have been the first.
     first_ns = min(death.at_ns for death in deaths.values())
     undecided = [one for one in statuses.values() if one.condition in _ALIVE and one.worker.counts.vanished_ns]
-    if any(one.worker.counts.vanished_ns <= first_ns + _AT_ONCE_NS for one in undecided):
+    if any(one.worker.counts.vanished_ns <= first_ns for one in undecided):
         return []
 
     last_ns = max(death.at_ns for death in deaths.values())
@@ -62,7 +62,7 @@ def _present(profile: Profile, statuses: Mapping[str, Status]) -> list[Finding]:
         if one.condition in _ALIVE and one.worker.counts.last_seen_ns > last_ns and not one.worker.counts.vanished_ns
     ]
     at_fault = _at_fault(profile, deaths, {one.worker.info.host for one in survivors})
-    if at_fault is None:
+    if not at_fault:
         return []
 
     run_goes_on = any(one.worker.counts.last_step_ns > last_ns + SECOND_NS for one in survivors)
@@ -75,19 +75,19 @@ def _before_the_restart(profile: Profile) -> list[Finding]:
     earlier = {name: worker.counts.earlier_death for name, worker in profile.workers.items()}
     latest_ns = max((death.at_ns for death in earlier.values()), default=0)
     deaths = {name: death for name, death in earlier.items() if death.at_ns > max(latest_ns - _SAME_RESTART_NS, 0)}
-    at_fault = _at_fault(profile, deaths, set()) if deaths else None
-    if at_fault is None:
+    at_fault = _at_fault(profile, deaths, set())
+    if not at_fault:
         return []
     finding = _finding(profile, deaths, at_fault, with_memory=False)
     return [replace(finding, until_step=finding.since_step, sentence=f"{finding.sentence} It was started again.")]
 
 
-def _at_fault(profile: Profile, deaths: Mapping[str, Death], hosts_with_survivors: set[str]) -> list[str] | None:
-    """Empty where all ended at once, and None where the user interrupted the job."""
+def _at_fault(profile: Profile, deaths: Mapping[str, Death], hosts_with_survivors: set[str]) -> list[str]:
+    """Empty where the user interrupted the job."""
     in_order = sorted(deaths, key=lambda name: deaths[name].at_ns)
     unasked = [name for name in in_order if not _WAS_TOLD_TO.match(deaths[name].error)]
     if not unasked or (unasked[0] != in_order[0] and not deaths[unasked[0]].error):
-        return None
+        return []
     suspects = [name for name in unasked if not _LOST_A_PEER.search(deaths[name].error)]
     if not suspects:
         return unasked[:1]
@@ -101,16 +101,15 @@ def _at_fault(profile: Profile, deaths: Mapping[str, Death], hosts_with_survivor
     vanished = [name for name in suspects if not deaths[name].error]
     if profile.workers[suspects[0]].info.host in hosts_with_survivors:
         return [name for name in vanished if profile.workers[name].info.host in hosts_with_survivors]
-    at_once = [name for name in vanished if deaths[name].at_ns - first.at_ns <= _AT_ONCE_NS]
-    return [] if len(at_once) == len(profile.workers) > 1 else suspects[:1]
+    return suspects[:1]
 
 
 def _finding(
     profile: Profile, deaths: Mapping[str, Death], at_fault: Sequence[str], *, with_memory: bool = True
 ) -> Finding:
-    first = min(at_fault or deaths, key=lambda name: deaths[name].at_ns)
+    first = min(at_fault, key=lambda name: deaths[name].at_ns)
     death = deaths[first]
-    subject = listed(at_fault) if at_fault else f"All {workers(len(deaths))}"
+    subject = listed(at_fault)
     evidence = _last_memory(profile, first) if with_memory else Evidence()
 
     if death.error:
@@ -122,15 +121,16 @@ def _finding(
     else:
         sentence = f"{subject} vanished {after(death.last_step)}, without closing."
         advice = "A signal or a crash outside Python ended it, or its host is gone. See the launcher's log, and dmesg."
-        if not at_fault:
-            advice = "They ended at the same moment, as when a job is cancelled or preempted. See the scheduler's log."
+        all_vanished = sum(not one.error and one.at_ns - death.at_ns < _AT_ONCE_NS for one in deaths.values())
+        if all_vanished == len(profile.workers) > 1:
+            advice += " All ended within a moment, so the job may also have been cancelled or preempted."
 
     if evidence.usual:
         sentence += f" It last used {size(evidence.value)} of its {size(evidence.usual)} of memory."
         if evidence.value >= _NEARLY_FULL * evidence.usual and not death.error:
             advice = "It was probably killed for want of memory; dmesg would say so. Use less, or raise the limit."
-    if at_fault and len(deaths) > len(at_fault):
-        sentence += f" Then {workers(len(deaths) - len(at_fault))} more ended."
+    if len(deaths) > len(at_fault):
+        sentence += f" Then {workers(len(deaths) - len(at_fault))} ended too."
     return Finding(
         FindingKind.DIED,
         Cause.UNKNOWN,

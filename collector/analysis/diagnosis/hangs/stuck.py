@@ -11,7 +11,6 @@ from collector.analysis.diagnosis.hangs.conditions import (
     Status,
     ended_ns,
     is_starting,
-    silence_ns,
     statuses_at,
     usual_step_ns,
 )
@@ -239,9 +238,8 @@ def _explain(scene: _Scene, status: Status) -> tuple[Cause, str, str]:
     reason = culprit.reason if culprit else Reason.NOT_ISSUED
     if status.condition is Condition.SILENT:
         quiet = duration((scene.moment_ns or 0) - status.worker.counts.last_seen_ns)
-        expected = duration(silence_ns(scene.usual_ns, status.pulse))
         advice = "Its process is stopped, holds the GIL in native code, or is cut off. Try `py-spy dump` on its host."
-        return Cause.STOPPED, f"has sent nothing for {quiet}, where {expected} is the most that is normal", advice
+        return Cause.STOPPED, f"has sent nothing for {quiet}", advice
     if status.condition is Condition.CLOSED:
         return Cause.STOPPED, "has ended in good order", "Give all ranks the same number of batches."
     if reason is Reason.NOT_FINISHED:

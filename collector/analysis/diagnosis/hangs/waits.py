@@ -40,8 +40,8 @@ class Wait:
         if self.group is None:
             return "the collective"
         number = f" #{self.number}" if self.number else ""
-        has_purpose = self.group.description not in ("", "undefined")
-        purpose = f" ({self.group.description})" if has_purpose else ""
+        description = self.group.description.removesuffix("[data]").removesuffix("[pipeline]").strip()
+        purpose = "" if description in ("", "undefined") else f" ({description})"
         return f"{self.collective or 'collective'}{number} of group {self.group.name}{purpose}"
 
 

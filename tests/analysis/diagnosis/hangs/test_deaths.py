@@ -46,8 +46,13 @@ def test_two_ranks_that_vanish_beside_survivors_are_both_named():
     assert scene.verdicts() == [("died", [2, 3])]
 
 
-def test_a_job_that_is_cancelled_accuses_nobody_and_one_that_is_interrupted_is_nothing():
-    assert ending(*((rank, None) for rank in range(4)), seconds_apart=0).hold(5, {}).verdicts() == [("died", [])]
+def test_of_ends_that_a_busy_daemon_sees_at_once_the_first_is_named_with_a_doubt():
+    (died,) = ending(*((rank, None) for rank in (2, 0, 1, 3)), seconds_apart=0.0001).hold(5, {}).findings()
+    assert died.workers == ("rank-2",)
+    assert "cancelled" in died.advice
+
+
+def test_a_job_that_the_user_interrupts_is_nothing():
     assert ending(*((rank, "KeyboardInterrupt") for rank in range(4))).hold(5, {}).verdicts() == []
 
 
