@@ -94,7 +94,7 @@ class Scene:
         return self
 
     def job(self, **patience):
-        self._rows.append(self.fold.take_changes().recent["r"].steps())
+        self._rows.append(self.fold.take_changes().recent["r"].steps.merged())
         profile = replace(self.fold.runs["r"].profile(), steps=merge_steps(self._rows))
         return Job(profile, _ns(self.now), patience=Patience(**patience))
 

@@ -5,13 +5,11 @@ from tests.analysis.diagnosis.hangs.scenes import Scene, pending, waiting
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
 
 
-def ending(*ends, seconds_apart=0.1, **options):
+def ending(*ends):
     """Each end is a rank and its error, which is None if it vanishes."""
-    scene = Scene(**options).steps(
-        range(20), vitals=lambda *_: {"rss_bytes": 99 << 20, "memory_limit_bytes": 100 << 20}
-    )
+    scene = Scene().steps(range(20), vitals=lambda *_: {"rss_bytes": 99 << 20, "memory_limit_bytes": 100 << 20})
     for rank, error in ends:
-        scene.now += seconds_apart
+        scene.now += 0.1
         scene.vanish(rank) if error is None else scene.close(rank, error)
     return scene
 
@@ -47,7 +45,11 @@ def test_two_ranks_that_vanish_beside_survivors_are_both_named():
 
 
 def test_of_ends_that_a_busy_daemon_sees_at_once_the_first_is_named_with_a_doubt():
-    (died,) = ending(*((rank, None) for rank in (2, 0, 1, 3)), seconds_apart=0.0001).hold(5, {}).findings()
+    scene = Scene().steps(range(20))
+    for rank in (2, 0, 1, 3):
+        scene.now += 0.0001
+        scene.vanish(rank)
+    (died,) = scene.hold(5, {}).findings()
     assert died.workers == ("rank-2",)
     assert "cancelled" in died.advice
 
