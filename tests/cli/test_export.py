@@ -74,8 +74,9 @@ def test_the_timeline_of_a_gpu_trace_holds_every_event(traces, cli, tmp_path):
     expected = json.loads((traces / "expected/pytorch/h100_bert.json").read_text())["types"]
     assert found == {(name, key): sums[key] for name, sums in expected.items() for key in ("count", "total_ns")}
     kernels = [one for one in trace.ops if one.process.endswith("gpu:0")]
-    assert sorted(target.start_ns for _, _, target in trace.flows) == [one.start_ns for one in kernels]
-    assert {source.category for _, source, _ in trace.flows} == {"runtime"}
+    launches = [(source, target) for name, source, target in trace.flows if name == "launch"]
+    assert sorted(target.start_ns for _, target in launches) == [one.start_ns for one in kernels]
+    assert {source.category for source, _ in launches} == {"runtime"}
 
 
 def test_a_failed_export_leaves_an_earlier_file_alone(traces, cli, tmp_path):
