@@ -22,6 +22,7 @@ _LOST_A_PEER = re.compile(
 )
 _WAS_TOLD_TO = re.compile(r"KeyboardInterrupt|SignalException")
 _AT_ONCE_NS = SECOND_NS // 10
+_LOST_PEER_NS = 8 * SECOND_NS
 _SAME_RESTART_NS = 60 * SECOND_NS
 _NEARLY_FULL = 0.9
 _MAX_ERROR = 300
@@ -36,11 +37,11 @@ def find_deaths(job: Job, earlier: Sequence[Finding]) -> Verdict:
 
     # The workers of a job that hangs end by a timeout, or are killed, and that is no second fault.
     if not any(one.kind is FindingKind.HANG and one.share == 1 for one in earlier):
-        findings += _present(job.profile, statuses)
+        findings += _present(job.profile, statuses, job.now_ns)
     return Verdict(findings)
 
 
-def _present(profile: Profile, statuses: Mapping[str, Status]) -> list[Finding]:
+def _present(profile: Profile, statuses: Mapping[str, Status], now_ns: int) -> list[Finding]:
     deaths = {
         name: Death(ended_ns(one.worker), one.worker.counts.last_step, one.worker.counts.error)
         for name, one in statuses.items()
@@ -54,6 +55,12 @@ def _present(profile: Profile, statuses: Mapping[str, Status]) -> list[Finding]:
     undecided = [one for one in statuses.values() if one.condition in _ALIVE and one.worker.counts.vanished_ns]
     if any(one.worker.counts.vanished_ns <= first_ns for one in undecided):
         return []
+
+    # A killed worker's peers may report their lost connection before the daemon sees that worker's own end.
+    if all(_LOST_A_PEER.search(death.error) for death in deaths.values()):
+        others_seem_alive = any(one.condition in _ALIVE for one in statuses.values())
+        if undecided or (others_seem_alive and now_ns - first_ns < _LOST_PEER_NS):
+            return []
 
     last_ns = max(death.at_ns for death in deaths.values())
     survivors = [

@@ -34,6 +34,18 @@ def test_those_that_end_because_another_has_are_not_accused(ends, at_fault):
     assert ending(*ends).hold(5, {}).verdicts() == [("died", at_fault)]
 
 
+def test_a_peer_that_lost_its_connection_is_not_accused_while_the_killed_rank_is_still_unknown():
+    scene = ending((2, LOST_PEER))
+    assert scene.hold(1, {}).verdicts() == []
+    scene.vanish(0)
+    assert scene.hold(1, {}).verdicts() == []
+    assert scene.hold(3, {}).verdicts() == [("died", [0])]
+
+
+def test_a_lost_connection_is_the_finding_where_no_other_end_explains_it():
+    assert ending((2, LOST_PEER)).hold(10, waiting([0, 1, 3], pending("0", 21))).verdicts() == [("died", [2])]
+
+
 def test_the_exception_is_in_the_sentence():
     (died,) = ending((2, "ValueError: bad\nshape")).findings()
     assert "rank-2 ended after step 19 with ValueError: bad shape." in died.sentence
