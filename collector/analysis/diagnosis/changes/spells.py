@@ -16,7 +16,8 @@ MIN_STEPS = 8
 
 _SEARCHED = (1, 3, 9)  # multiples of the least excess, so that a small lasting one hides no large new one
 _LEAST_VOTES = 4
-_LARGE_EXCESS = 0.2
+_LARGE_EXCESS = 0.17
+_FEWEST_STEPS = 6
 _ERROR_OF_MEDIAN = 1.25  # against that of a mean
 _NOISE_ROWS = 32
 _NOISE_COLUMNS = 256
@@ -28,12 +29,12 @@ _MAX_SPELLS = 8  # of one row
 class Bar:
     """What a spell must reach: an excess as a part of the step, for a number of steps.
 
-    A large excess needs only `large_steps`. So does a short run, such as a trace, if the spell fills most of it.
+    A large excess needs only `large_steps`. A short run, such as a trace, needs few too if the spell fills most of it.
     """
 
     excess: float
     steps: int
-    large_steps: int = MIN_STEPS
+    large_steps: int = _FEWEST_STEPS
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +99,7 @@ class _Search:
         guesses = {span for times in _SEARCHED for span in self._above(part, times * self.bar.excess)}
         for guess in guesses:
             level = median(self.excess[guess.columns])
-            if level >= self.bar.excess and self.points[guess.columns].sum() >= MIN_STEPS:
+            if level >= self.bar.excess and self.points[guess.columns].sum() >= _FEWEST_STEPS:
                 spans = self._above(part, level)
                 yield from (span for span in spans if span.start < guess.stop and guess.start < span.stop)
 
@@ -130,7 +131,9 @@ class _Search:
             return max(self.bar.steps, 2 * MIN_STEPS)
         is_most_of_the_run = 2 * span.size >= len(self.excess)
         is_all_there_is = is_most_of_the_run and (self.table.profiled.all() or level >= 2 * self.bar.excess)
-        return self.bar.large_steps if level >= _LARGE_EXCESS or is_all_there_is else self.bar.steps
+        if level >= _LARGE_EXCESS:
+            return self.bar.large_steps
+        return max(self.bar.large_steps, MIN_STEPS) if is_all_there_is else self.bar.steps
 
     def _ends_with_the_windows(self, span: Span) -> bool:
         """A worker's rare long steps raise the mean of each window, and no median of single steps."""
