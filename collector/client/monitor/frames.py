@@ -31,7 +31,9 @@ def plain_frame(code: CodeType, offset: int) -> PlainFrame:
         if start > offset:
             break
         line = line_there or line  # a jump may have no line of its own
-    return sendable(code.co_filename), line, sendable(code.co_name), code.co_firstlineno
+    # A lambda may outlive the call that made it, and then only its qualified name tells which function holds it.
+    name = getattr(code, "co_qualname", code.co_name) if code.co_name == "<lambda>" else code.co_name
+    return sendable(code.co_filename), line, sendable(name), code.co_firstlineno
 
 
 def sendable(text: str) -> str:

@@ -53,6 +53,9 @@ def explain(job: Job, contrast: Contrast, excess_ns: float, cause: Cause | None 
     if cause:
         return _explanation(contrast, cause, excess_ns, place.line, SlowOp())
 
+    if place.saves:
+        return _explanation(contrast, Cause.CHECKPOINT, excess_ns, place.line, SlowOp())
+
     ops = op_times(job, contrast)
     cause = _op_or_python(contrast, excess_ns, place, ops)
     op = _slow_op(ops, excess_ns) if ops and cause is Cause.OP else SlowOp()
@@ -64,13 +67,25 @@ def explain(job: Job, contrast: Contrast, excess_ns: float, cause: Cause | None 
 def measured_cause(contrast: Contrast, excess_ns: float) -> Cause | None:
     table = contrast.table
     for cause, name in MEASURED_CAUSES.items():
-        if contrast.excess(table.phase_ns(name)) >= _MOST * excess_ns:
+        time_ns = contrast.excess(table.phase_ns(name))
+        if cause is Cause.CONTENTION:
+            time_ns -= _queued_for_more_work_ns(contrast)
+        if time_ns >= _MOST * excess_ns:
             return cause
     clock = table.vital("device_clock_mhz")
     is_clocked_down = contrast.slow.mean(clock) < _LOWER_CLOCK * contrast.usual.mean(clock)
     if is_clocked_down and contrast.slow.mean(table.vital("device_throttled")) > _MOST:
         return Cause.THROTTLED
     return None
+
+
+def _queued_for_more_work_ns(contrast: Contrast) -> float:
+    """On a crowded machine, more work on the CPU brings more waiting for one. That is the work's fault."""
+    table = contrast.table
+    slow_ns, usual_ns = contrast.slow.mean(table.vital("cpu_ns")), contrast.usual.mean(table.vital("cpu_ns"))
+    if not slow_ns > usual_ns:
+        return 0
+    return contrast.slow.mean(table.runqueue_ns) * (1 - usual_ns / slow_ns)
 
 
 def _op_or_python(contrast: Contrast, excess_ns: float, place: Place, ops: OpTimes | None) -> Cause:
@@ -94,7 +109,7 @@ def _by_use_of_cpu(contrast: Contrast, excess_ns: float, place: Place, ops: OpTi
     """An op uses the CPU and releases the GIL. Plain Python holds the GIL, or else waits for something."""
     cpu_ns, python_ns = contrast.table.vital("cpu_ns"), contrast.table.vital("python_ns")
     more_cpu_ns = contrast.excess(cpu_ns)
-    if more_cpu_ns < _SOME * excess_ns:
+    if more_cpu_ns + _queued_for_more_work_ns(contrast) < _SOME * excess_ns:
         return Cause.PYTHON if place.line else Cause.UNKNOWN
     if math.isnan(more_cpu_ns):
         is_as_large = ops and _is_about(ops.heaviest_work().excess_ns, excess_ns)
@@ -131,6 +146,8 @@ def _op_of_kind(job: Job, contrast: Contrast, kind: Kind) -> SlowOp:
 
 def _explanation(contrast: Contrast, cause: Cause, excess_ns: float, line: str, op: SlowOp) -> Explanation:
     vital, matrix = _telling_vital(contrast.table, cause)
+    if cause is Cause.CHECKPOINT and not contrast.excess(matrix) > 0:  # only the stacks show it
+        vital, matrix = "own_ns", contrast.table.own_ns
     value, usual = contrast.slow.mean(matrix), contrast.usual.mean(matrix)
     evidence = Evidence(
         vital=vital,

@@ -1,5 +1,6 @@
 """The line at which slow steps spend their extra time, from stack samples."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,17 +17,20 @@ from collector.model.lines import is_framework, own_frame
 from collector.model.ops import Frame
 from collector.model.stacks import SampleSource
 
+_SAVING_LIBRARY = re.compile(r"torch/serialization|distributed/checkpoint/|orbax/|safetensors/|keras/src/saving/")
 _OUTLIER = 1.5
 _LEAST_PART = 0.25  # of the excess, which a function must have to be named
 
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """`excess_ns` is that of the line's function, as sampled. `in_framework`: most of it is in calls of a framework."""
-
     line: str = ""
     excess_ns: float = 0.0
+    """That of the line's function, as sampled."""
     in_framework: bool = False
+    """Most of the line's excess is inside its calls of a framework."""
+    saves: bool = False
+    """Most of it is within a library that writes checkpoints."""
 
 
 def slow_place(job: Job, contrast: Contrast, excess_ns: float, source: SampleSource = SampleSource.STEPS) -> Place:
@@ -35,6 +39,9 @@ def slow_place(job: Job, contrast: Contrast, excess_ns: float, source: SampleSou
     usual = _usual_ns(job, contrast, slow_rows, source)
     if not slow or not usual:
         return Place()
+    if contrast.excess(contrast.table.wait_ns) > _LEAST_PART * excess_ns:
+        # The workers wait longer too, inside a framework, and the line at which they do is not to blame.
+        slow = {stack: ns for stack, ns in slow.items() if not is_framework(job.profile.stack(stack)[-1].file)}
 
     # A window may hold usual steps too, which thin the excess out.
     slow_part = _steps_within(slow_rows, contrast.slow).sum() / (slow_rows.last_step - slow_rows.first_step + 1).sum()
@@ -82,6 +89,7 @@ def _heaviest(job: Job, slow: dict[int, float], usual: dict[int, float], least_n
     by_function: dict[tuple[str, str], dict[Frame, float]] = defaultdict(lambda: defaultdict(float))
     sampled_ns: dict[tuple[str, str], float] = defaultdict(float)
     in_framework_ns: dict[Frame, float] = defaultdict(float)
+    saving_ns: dict[Frame, float] = defaultdict(float)
     for stack in sorted(slow.keys() | usual.keys()):
         frames = job.profile.stack(stack)
         if frame := own_frame(frames):
@@ -89,6 +97,7 @@ def _heaviest(job: Job, slow: dict[int, float], usual: dict[int, float], least_n
             by_function[frame.file, frame.function][frame] += excess_ns
             sampled_ns[frame.file, frame.function] += slow.get(stack, 0) + usual.get(stack, 0)
             in_framework_ns[frame] += excess_ns * is_framework(frames[-1].file)
+            saving_ns[frame] += excess_ns * any(map(_saves, frames))
 
     # The error of a sampled time grows with its root, so a busy function has an excess by chance more easily.
     excesses_ns = {function: sum(lines.values()) for function, lines in by_function.items()}
@@ -98,7 +107,12 @@ def _heaviest(job: Job, slow: dict[int, float], usual: dict[int, float], least_n
     function = max(suspects, key=lambda function: excesses_ns[function] / sampled_ns[function] ** 0.5)
     lines = by_function[function]
     frame = max(lines, key=lines.__getitem__)
-    return Place(str(frame), excesses_ns[function], in_framework=2 * in_framework_ns[frame] > lines[frame])
+    half_ns = lines[frame] / 2
+    return Place(str(frame), excesses_ns[function], in_framework_ns[frame] > half_ns, saving_ns[frame] > half_ns)
+
+
+def _saves(frame: Frame) -> bool:
+    return "save" in frame.function and _SAVING_LIBRARY.search(frame.file) is not None
 
 
 def _sampled_ns(job: Job, side: Side, source: SampleSource) -> dict[int, float]:

@@ -65,6 +65,8 @@ def reason(why: Explanation) -> str:
     evidence = why.evidence
     where = f" at {why.line}" if why.line else ""
     usual = "on its peers" if evidence.peers else "otherwise"
+    if why.cause is Cause.CHECKPOINT and evidence.vital != "checkpoint_ns":
+        return f"The time goes to writing checkpoints{where}."
     if why.cause in _ACTIVITIES:
         within = f" in {why.op}" if why.op else ""
         figures = f"{duration(evidence.value)}, against {duration(evidence.usual)} {usual}"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,6 +21,8 @@ _FEWEST_STEPS = 6
 _ERROR_OF_MEDIAN = 1.25  # against that of a mean
 _NOISE_ROWS = 32
 _NOISE_COLUMNS = 256
+_CROWDED = 0.12  # of a step, spent waiting for a CPU
+_MOST_RAISED = 2
 _BETTER_FIT = 0.7
 _MAX_SPELLS = 8  # of one row
 
@@ -36,6 +38,10 @@ class Bar:
     steps: int
     large_steps: int = _FEWEST_STEPS
 
+    def on(self, table: StepTable) -> "Bar":
+        """On a crowded machine a worker is at a disadvantage for long spells, in ways that no vital shows."""
+        return replace(self, excess=self.excess * min(max(table.crowding / _CROWDED, 1), _MOST_RAISED))
+
 
 @dataclass(frozen=True, slots=True)
 class Spell:
@@ -48,6 +54,7 @@ class Spell:
 
 def find_spells(table: StepTable, excess: Values, bar: Bar) -> list[Spell]:
     """`excess` has a row for each that is compared and the table's columns, as parts of the step."""
+    bar = bar.on(table)
     points = points_of(table)
     leads = leads_of(votes_of(excess, 0, bar.excess) * points).max(axis=1, initial=0)
     needed = z_needed(excess.size / 4)

@@ -59,7 +59,7 @@ class _Cost:
 
 
 def find_bottlenecks(job: Job, earlier: Sequence[Finding]) -> Verdict:
-    table = job.own_times.take(slice(-_RECENT_COLUMNS, None))
+    table = job.own_times.alike().take(slice(-_RECENT_COLUMNS, None))
     steps = int(table.steps.sum())
     needed = 1 if table.profiled.all() else _WARM_UP_STEPS  # a trace is taken once the job has warmed up
     if steps < needed:

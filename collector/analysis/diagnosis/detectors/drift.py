@@ -11,8 +11,7 @@ from collector.analysis.diagnosis.changes.trends import BLOCKS, block_medians, b
 from collector.analysis.diagnosis.detectors.run_wide import Rise, explain_rise, is_crowding, slowed_workers
 from collector.analysis.diagnosis.findings import Finding, FindingKind, NotJudged, Verdict
 from collector.analysis.diagnosis.job import Job
-from collector.analysis.diagnosis.steps.arrays import Values, median, running_medians, spread
-from collector.analysis.diagnosis.steps.replay import share_of
+from collector.analysis.diagnosis.steps.arrays import Values, running_medians, spread
 from collector.model.units import duration
 
 _LEAST_BLOCK = 5
@@ -103,7 +102,7 @@ def _finding(job: Job, series: Values, step_ns: Values, climb: Span) -> Finding 
     if names:
         seen += f", because of {names_of(names)}"
     why = explain_rise(job, rise, workers, rise.after, step_ns)
-    share = share_of(table, running_medians(step_ns, 5) - median(step_ns[before.columns]), span.columns)
+    share = min((after_ns - before_ns) / max(rise.levels(job.pace.step_ns)[1], 1), 1)  # at its latest level
     return finding_of(FindingKind.DRIFT, seen, why, workers=names, share=share, since_step=since, until_step=until)
 
 

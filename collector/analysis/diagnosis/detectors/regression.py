@@ -20,7 +20,7 @@ MIN_STEPS = MIN_SIDE + min(STEP_RATIOS)
 
 _TESTS = 10  # the step collects every burst of noise, so it gets a tenth of the chance of a false alarm
 _SAME_STEP = 8
-_LEAST_EFFECT = 0.3  # of a rise in work, which must show in the step time
+_LEAST_EFFECT = 0.05  # by which a rise in work must lengthen the step
 _CROWDING_RATIO = 1.5
 _CROWDING_STEPS = 100
 _PATIENCE_STEPS = 48  # after which a jump that came with uneven workers is reported, if nobody has named them
@@ -50,12 +50,12 @@ def _run_jumps(job: Job) -> list[Jump]:
     jumps = [
         jump
         for jump in _jumps_of(job, pace.work_ns)
-        if _rise_of(jump).of(pace.balanced_ns) >= _LEAST_EFFECT * _rise_of(jump).of(pace.work_ns)
+        if jump.rise(pace.balanced_ns) >= _LEAST_EFFECT * jump.levels(pace.balanced_ns)[0]
     ]
     for jump in _jumps_of(job, pace.balanced_ns):
-        if not any(_is_same(jump, other) for other in jumps) and not _is_passing_load(job, jump):
+        if not any(_is_same(jump, other) for other in jumps):
             jumps.append(jump)
-    return sorted(jumps, key=lambda jump: jump.span)
+    return sorted((jump for jump in jumps if not _is_passing_load(job, jump)), key=lambda jump: jump.span)
 
 
 def _jumps_of(job: Job, series: Values) -> list[Jump]:

@@ -9,9 +9,10 @@ from collector.analysis.diagnosis.causes.explain import Explanation, explain
 from collector.analysis.diagnosis.changes.spans import Span
 from collector.analysis.diagnosis.findings import Cause
 from collector.analysis.diagnosis.job import Job
-from collector.analysis.diagnosis.steps.arrays import Places, Values, median
+from collector.analysis.diagnosis.steps.arrays import Places, Values, means, median
 
 _CROWDED_PART = 0.15  # of a rise. The threads that do a worker's transfers wait for a CPU too, and nobody measures that
+_SHARED_CORE = 1.7  # the same work takes up to this much more CPU time where others share the core and its caches
 _MOST = 0.5
 
 
@@ -35,7 +36,17 @@ def is_crowding(job: Job, rise: Rise) -> bool:
     """Whether the rise comes from other processes that take the CPUs."""
     pace = job.pace
     rise_ns = rise.of(pace.balanced_ns)
-    return rise.of(pace.runqueue_ns) >= _CROWDED_PART * rise_ns and rise.of(pace.work_ns) < _MOST * rise_ns
+    queued_before_ns, queued_ns = rise.levels(pace.runqueue_ns)
+    if not queued_ns - queued_before_ns >= _CROWDED_PART * rise_ns:
+        return False
+
+    more_work_ns = rise.of(pace.work_ns)
+    cpu_before_ns, cpu_ns = rise.levels(means(pace.table.vital("cpu_ns"), axis=0))
+    if cpu_ns > _SHARED_CORE * cpu_before_ns:
+        return False
+    if queued_ns > _MOST * cpu_ns:
+        more_work_ns -= max(cpu_ns - cpu_before_ns, 0)
+    return more_work_ns < _MOST * rise_ns
 
 
 def slowed_workers(job: Job, rise: Rise) -> Places:
@@ -61,7 +72,6 @@ def explain_rise(job: Job, rise: Rise, workers: Places, slow: Span, step_ns: Val
         # The last worker to arrive waits for nobody, so if its wait grew, the transfer did. It takes others to tell.
         why = explain(job, contrast, rise_ns, Cause.LINK if len(table.workers) > 1 else Cause.UNKNOWN)
     else:
-        # More work makes the workers of a crowded machine wait longer for a CPU, which is not the cause.
         why = explain(job, contrast, min(max(_MOST * rise_ns, rise.of(pace.work_ns)), rise_ns))
 
     evidence = replace(why.evidence, excess_ns=round(rise_ns))

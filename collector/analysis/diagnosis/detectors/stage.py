@@ -39,7 +39,7 @@ def find_long_stages(job: Job, earlier: Sequence[Finding]) -> Verdict:
 
     excess_ns = excess_of(own_ns)
     while_running_ns = np.minimum(excess_ns, excess_of(own_ns - table.runqueue_ns))
-    spells = find_spells(table, while_running_ns / np.maximum(table.run_ns, 1), _BAR)
+    spells = find_spells(table, while_running_ns / table.usual_ns, _BAR)
     spells.sort(key=lambda spell: (-spell.span.stop, -spell.excess))
 
     findings = [_finding(job, spell, excess_ns[spell.row]) for spell in spells]

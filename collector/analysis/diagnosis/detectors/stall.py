@@ -57,6 +57,8 @@ def find_stalls(job: Job, earlier: Sequence[Finding]) -> Verdict:
 
     stalls.sort(key=_lost_ns, reverse=True)
     findings = [_finding(job, series) for series in stalls[:_MAX_FINDINGS]]
+    # Stack samples may show planned work that no vital did.
+    findings = [one for one in findings if one.cause not in PLANNED or one.share > _MIN_SHARES[one.cause]]
     if steps <= _MIN_STEPS:
         reason = f"too few steps to tell a stall that recurs: it takes more than {_MIN_STEPS}, not {steps}"
         return Verdict(findings, [NotJudged(FindingKind.STALL, reason)])

@@ -21,6 +21,8 @@ MIN_WORKERS = 2
 
 _BAR = Bar(excess=0.05, steps=20)
 _CONTENTION_BAR = Bar(excess=0.08, steps=40, large_steps=32)  # on a crowded machine, workers take turns at that
+_FAR_LONGER = 2.5
+_LASTING_STEPS = 200
 _EXPLAINED_SINGLY = 6
 _SAME_STEP = 5
 
@@ -43,7 +45,7 @@ def find_stragglers(job: Job, earlier: Sequence[Finding]) -> Verdict:
 
     excess_ns = excess_over_peers(table, table.work_ns)
     spells = _spells(table, excess_ns)
-    faults = _joined(_explained(job, spells, excess_ns))
+    faults = _joined([fault for fault in _explained(job, spells, excess_ns) if not _is_passing_load(table, fault)])
     findings = [_finding(table, fault, excess_ns) for fault in faults]
     return Verdict(findings, [NotJudged(FindingKind.STRAGGLER, reason) for reason in _gaps(table, findings)])
 
@@ -87,7 +89,7 @@ def _gaps(table: StepTable, findings: Sequence[Finding]) -> list[str]:
 
 def _spells(table: StepTable, excess_ns: Values) -> list[Spell]:
     """Time lost to other processes is judged apart, by a higher bar."""
-    step_ns = np.maximum(table.run_ns, 1)
+    step_ns = table.usual_ns
     if not table.runqueue_ns.any():
         return find_spells(table, excess_ns / step_ns, _BAR)
 
@@ -123,6 +125,13 @@ def _explained(job: Job, spells: Sequence[Spell], excess_ns: Values) -> list[_Fa
         why = explain(job, contrast_of(group[0]), excess_of(group[0]))
         faults.append(_Fault(tuple(spell.row for spell in group), group[0], why))
     return faults
+
+
+def _is_passing_load(table: StepTable, fault: _Fault) -> bool:
+    """Where all workers wait for a CPU, one of them often waits somewhat longer for a while."""
+    evidence = fault.why.evidence
+    is_brief = table.steps[fault.spell.span.columns].sum() < _LASTING_STEPS
+    return bool(fault.why.cause is Cause.CONTENTION and is_brief and evidence.value < _FAR_LONGER * evidence.usual)
 
 
 def _joined(faults: Sequence[_Fault]) -> list[_Fault]:

@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.analysis.diagnosis.steps.arrays import Mask, Places, Values, means, medians
+from collector.analysis.diagnosis.steps.arrays import (
+    Mask,
+    Places,
+    Values,
+    low_medians,
+    lowest,
+    means,
+    medians,
+    running_medians,
+)
 from collector.analysis.diagnosis.steps.peers import Peers, peers_of
 from collector.model.history.op_vitals import DEVICE, HOST, op_vital, with_derived_vitals
 from collector.model.history.steps import StepRows, merge_steps, worker_key
@@ -20,6 +29,7 @@ PLANNED_PHASES = ("checkpoint", "evaluation", "compile")
 
 _MAX_CELLS = 2_000_000  # beyond which the oldest columns are left out
 _RECENT_COLUMNS = 200
+_USUAL_COLUMNS = 15
 _ABSENT = -1
 
 
@@ -154,6 +164,17 @@ class StepTable:
         return medians(self.step_ns, axis=0) if self.has_waits else means(self.step_ns, axis=0)
 
     @cached_property
+    def usual_ns(self) -> Values:
+        """By column: the run's step time without its long steps. It is never 0."""
+        return np.maximum(np.minimum(self.run_ns, running_medians(self.run_ns, _USUAL_COLUMNS)), 1)
+
+    @cached_property
+    def crowding(self) -> float:
+        """The part of a step that most workers spend waiting for a CPU, at the busier times."""
+        parts = low_medians(self.runqueue_ns, axis=0) / self.usual_ns
+        return float(np.quantile(np.nan_to_num(parts), 0.75)) if len(self) else 0.0
+
+    @cached_property
     def near_profiled(self) -> Mask:
         """By column: whether it is profiled or next to such a step, and may have the profiler's start or end in it."""
         numbers = self.first_step[self.profiled & (self.steps == 1)]
@@ -174,8 +195,14 @@ class StepTable:
         return self.take(self.profiled)
 
     def with_own_times(self) -> "StepTable":
-        """As `alike`, of the steps whose wait is known. A worker that sends only ops has it in profiled steps."""
-        return self.where_known(self.own_ns).alike()
+        """The steps in which workers can be compared: their wait is known, and all profiled them or none did.
+
+        A worker that sends only ops has a wait in its profiled steps alone.
+        """
+        table = self.where_known(self.own_ns)
+        profiled_by_all = lowest(table.laid_out(table.rows["profiled"]), axis=0) > 0
+        is_fair = profiled_by_all | ~table.profiled
+        return table.take(is_fair) if 2 * is_fair.sum() >= len(table) else table
 
     def columns_of(self, since_step: int | None, until_step: int | None) -> slice:
         """Those that have any step of a range, either end of which may be open."""

@@ -15,7 +15,7 @@ def test_a_creep_is_a_drift_whenever_it_is_asked(workers, since, steps):
     (found,) = run.findings()
     assert (found.cause, found.line, found.is_open) == (Cause.PYTHON, PYTHON.line, True)
     assert found.since_step == pytest.approx(since, abs=steps / 20)
-    assert found.share == pytest.approx(20 / 120, rel=0.2)
+    assert found.share == pytest.approx(40 / 140, rel=0.2)
 
 
 def test_a_jump_within_a_drift_is_a_finding_of_its_own():
