@@ -5,6 +5,7 @@ Run it with a Python that has torch:
     python tests/analysis/diagnosis/record_ddp.py OUT --ranks 3 --fault input --rank 1 --first-step 12
 
 Every rank sleeps for most of each step, so that a few ranks on a few cores disturb each other little.
+A fault is sized by the steps before it, so it stands out however busy the machine is.
 """
 
 import argparse
@@ -22,7 +23,6 @@ FAULTS = {
     "op": "the rank sorts a large tensor",
     "input": "the rank's dataset sleeps",
     "gap": "the rank sleeps outside any op",
-    "pause": "the rank sleeps for a second, once",
     "all-op": "every rank sorts a large tensor",
     "all-input": "every rank's dataset sleeps",
     "all-gap": "every rank sleeps outside any op",
@@ -41,8 +41,13 @@ class Samples(torch.utils.data.Dataset):
         return torch.randn(8, 48, 96)
 
 
-def rank_scores(size: int) -> None:
-    torch.sort(torch.arange(size, dtype=torch.float32).sin())
+SCORES = torch.rand(200_000)
+
+
+def rank_scores(seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        torch.sort(SCORES)
 
 
 def train(rank: int, args: argparse.Namespace, rendezvous: str) -> None:
@@ -59,20 +64,23 @@ def train(rank: int, args: argparse.Namespace, rendezvous: str) -> None:
         on_trace_ready=lambda done: done.export_chrome_trace(str(args.out / f"rank-{rank}.json.gz")),
         with_stack=args.stacks,
     ) as profiler:
+        longest_seconds = 0.0
         for step in range(WARM_UP_STEPS + args.steps):
+            began = time.monotonic()
+            delay_seconds = args.times * longest_seconds
             struck = step >= args.first_step and (rank == args.rank or args.fault.startswith("all-"))
             fault = args.fault.removeprefix("all-") if struck else "none"
-            samples.delay_seconds = args.delay_ms / 1000 if fault == "input" else 0.0
+            samples.delay_seconds = delay_seconds if fault == "input" else 0.0
             time.sleep(args.sleep_ms / 1000)
             loss = model(next(batches)).square().mean()
-            rank_scores(2_000_000 if fault == "op" else 8_000)
+            rank_scores(delay_seconds if fault == "op" else 0)
             if fault == "gap":
-                time.sleep(args.delay_ms / 1000)
-            if fault == "pause" and step == args.first_step:
-                time.sleep(1)
+                time.sleep(delay_seconds)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
+            if WARM_UP_STEPS <= step < args.first_step:
+                longest_seconds = max(longest_seconds, time.monotonic() - began)
             profiler.step()
     dist.destroy_process_group()
 
@@ -84,9 +92,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=24, help=f"recorded steps, numbered from {WARM_UP_STEPS}")
     parser.add_argument("--fault", choices=FAULTS, default="none", help="; ".join(map(": ".join, FAULTS.items())))
     parser.add_argument("--rank", type=int, default=1)
-    parser.add_argument("--first-step", type=int, default=0)
+    parser.add_argument("--first-step", type=int, default=12)
     parser.add_argument("--sleep-ms", type=float, default=60)
-    parser.add_argument("--delay-ms", type=float, default=60, help="of the faults that sleep")
+    parser.add_argument("--times", type=float, default=3, help="how many of the longest healthy step a fault adds")
     parser.add_argument("--bucket-mb", type=float, default=25, help="a small value gives overlapping collectives")
     parser.add_argument("--stacks", action="store_true")
     args = parser.parse_args()

@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collector.analysis.breakdown import break_down
+from collector.analysis.diagnosis.diagnose import diagnose
+from collector.analysis.diagnosis.job import Job
 from collector.fold.builder import profile_of
 from collector.model.events import EventBatch, StepId
 from collector.model.ops import Kind, Op
@@ -21,7 +23,7 @@ TIMES = [0, 1, 1000, 10**6, 2**52]
 
 def odd_run(rng):
     ops, holes = rng.sample(OPS, rng.randint(1, len(OPS))), rng.choice([0, 0, 0.1, 0.6])
-    steps, device = rng.choice([1, 9, 20]), rng.choice(["cpu:0", "gpu:0"])
+    steps, device = rng.choice([1, 9, 20, 45]), rng.choice(["cpu:0", "gpu:0"])
     for _ in range(rng.randint(1, 6)):
         recording = Recording(f"w{rng.randrange(6)}", ops[rng.random() < 0.2 :], events=[], steps=[])
         first, change = rng.choice([0, 0, 0, 4, 2**62 - 99]), rng.randrange(steps)
@@ -40,6 +42,7 @@ def odd_run(rng):
 @given(st.randoms(use_true_random=True))
 def test_every_question_has_a_sound_answer(rng):
     profile = profile_of(odd_run(rng))
+    assert all(0 <= found.share <= 1 and found.message() for found in diagnose(Job(profile)).findings)
     rows = stragglers_of(profile).workers
     assert sorted(row.worker for row in rows) == sorted(profile.workers)
     assert all(math.isfinite(row.score) and abs(row.score) <= 1 and row.straggler == bool(row.cause) for row in rows)

@@ -1,6 +1,7 @@
 """Jobs that are recorded on the spot, with other models, sizes and faults than the shared traces have.
 
-A busy machine adds real slowdowns of its own, so these tests ask for the injected fault as the worst finding.
+A busy machine adds real slowdowns of its own. So each fault takes three times as long as the longest step before it,
+and these tests ask for it as the worst finding.
 """
 
 import os
@@ -14,14 +15,14 @@ from tests.analysis.diagnosis.asking import regressions_of, stragglers_of
 
 pytestmark = pytest.mark.interop
 
-FIRST_STEP = 13
+FIRST_STEP = 11
 
 
 @pytest.fixture
 def record(outside, tmp_path):
     def run(flags):
         script = Path(__file__).with_name("record_ddp.py")
-        command = [outside("torch"), script, tmp_path, f"--first-step={FIRST_STEP}", "--delay-ms=300", *flags.split()]
+        command = [outside("torch"), script, tmp_path, f"--first-step={FIRST_STEP}", "--steps=18", *flags.split()]
         done = subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, timeout=500)
         assert done.returncode == 0, done.stderr.decode()
         return read_profile([tmp_path], note=print)
@@ -45,4 +46,4 @@ def test_a_slow_rank(record, flags, expected):
 def test_a_slower_loader_on_every_rank(record):
     worst = regressions_of(record("--ranks 2 --fault all-input")).regressions[0]
     assert (worst.kind, worst.since_step) == ("input", FIRST_STEP)
-    assert worst.after_ns >= 300e6
+    assert worst.after_ns >= 3 * 60e6  # each step sleeps for 60 ms

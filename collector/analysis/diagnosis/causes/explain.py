@@ -140,7 +140,7 @@ def _op_of_kind(job: Job, contrast: Contrast, kind: Kind) -> SlowOp:
     ops = op_times(job, contrast)
     if not ops:
         return SlowOp()
-    op = ops.heaviest([kind])
+    op = ops.heaviest(kind)
     return op if ops.is_excess else replace(op, excess_ns=0)
 
 

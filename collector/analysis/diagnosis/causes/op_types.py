@@ -28,6 +28,10 @@ class OpTypes:
         self.names: Sequence[str] = sorted(kinds)
         self.kinds = np.array([kinds[name] for name in self.names], np.int64)
 
+        self.is_compute = np.array([op.kind == Kind.COMPUTE for op in self._ops], bool)
+        self.is_annotation = np.array([op.annotation for op in self._ops], bool)
+        """By op. An annotation's self time is that of the Python within it."""
+
         places = {name: place for place, name in enumerate(self.names)}
         self._type = np.array([places[op.type_or_name] for op in self._ops], np.intp)
 

@@ -43,14 +43,18 @@ class OpTimes:
         waiting = [Kind.COLLECTIVE, Kind.INPUT]
         if self.on_device:
             waiting.append(Kind.RUNTIME)
-        return self.heaviest([kind for kind in Kind if kind not in waiting])
+        working = [kind for kind in Kind if kind not in waiting]
+        return self._heaviest(working, self.by_op * ~self.types.is_annotation)
 
-    def heaviest(self, kinds: Sequence[Kind]) -> SlowOp:
-        by_type = np.where(np.isin(self.types.kinds, kinds), self.types.by_type(self.by_op), 0)
+    def heaviest(self, kind: Kind) -> SlowOp:
+        return self._heaviest([kind], self.by_op)
+
+    def _heaviest(self, kinds: Sequence[Kind], by_op: Values) -> SlowOp:
+        by_type = np.where(np.isin(self.types.kinds, kinds), self.types.by_type(by_op), 0)
         if by_type.max(initial=0) <= 0:
             return SlowOp()
         op_type = int(by_type.argmax())
-        return SlowOp(self.types.names[op_type], by_type[op_type], self.types.line(op_type, self.by_op))
+        return SlowOp(self.types.names[op_type], by_type[op_type], self.types.line(op_type, by_op))
 
 
 def op_times(job: Job, contrast: Contrast) -> OpTimes | None:
@@ -63,14 +67,19 @@ def op_times(job: Job, contrast: Contrast) -> OpTimes | None:
     on_device = any(is_accelerator(device) for name in slow.names for device in job.profile.workers[name].totals)
     work_ns = slow.mean(job.table.ops_ns)
 
-    if not len(usual.columns):
-        return OpTimes(types, _from_history(job, types, slow), work_ns, is_excess=False, on_device=on_device)
-    if contrast.is_between_workers:
+    is_excess = len(usual.columns) > 0
+    if not is_excess:
+        by_op = _from_history(job, types, slow)
+    elif contrast.is_between_workers:
         by_op = _between_workers(job, types, slow, usual)
     else:
         by_op = _from_history(job, types, slow) - _from_history(job, types, usual)
         by_op *= len(job.table.workers) / len(slow.workers) if contrast.table.peers.in_pipeline else 1
-    return OpTimes(types, by_op, work_ns - usual.mean(job.table.ops_ns), is_excess=True, on_device=on_device)
+    if is_excess:
+        work_ns -= usual.mean(job.table.ops_ns)
+    if not on_device:
+        work_ns -= float(by_op[types.is_annotation & types.is_compute].sum())
+    return OpTimes(types, by_op, work_ns, is_excess=is_excess, on_device=on_device)
 
 
 def _profiled(job: Job, side: Side) -> Side:

@@ -13,7 +13,7 @@ from collector.analysis.diagnosis.steps.arrays import Values, median, medians, r
 MIN_SIDE = 5
 """A jump needs this many points before it, and one more after it."""
 
-STEP_RATIOS = {6: 1.2, 12: 1.15, 24: 1.07, 48: 1.05}
+STEP_RATIOS = {6: 1.17, 12: 1.13, 24: 1.07, 48: 1.05}
 """By the number of points after a jump, the least ratio that counts. A large jump is found soon, a small one later."""
 
 _BEFORE = 64  # points that give the level before a jump

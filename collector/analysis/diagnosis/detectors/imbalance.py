@@ -14,7 +14,15 @@ from collector.analysis.diagnosis.detectors.straggler import why_not_comparable
 from collector.analysis.diagnosis.findings import Cause, Finding, FindingKind, NotJudged, Verdict
 from collector.analysis.diagnosis.job import Job
 from collector.analysis.diagnosis.shares import evened_out, without_stragglers
-from collector.analysis.diagnosis.steps.arrays import Values, median, medians, running_medians, spread, trimmed_mean
+from collector.analysis.diagnosis.steps.arrays import (
+    Values,
+    means,
+    median,
+    medians,
+    running_medians,
+    spread,
+    trimmed_mean,
+)
 from collector.analysis.diagnosis.steps.replay import saved_ns
 from collector.analysis.diagnosis.steps.table import StepTable
 from collector.model.units import duration
@@ -69,7 +77,8 @@ def _takes_turns(table: StepTable, own_ns: Values, span: Span) -> bool:
     step_ns = median(table.run_ns[span.columns])
     for members in table.peers.sets:
         times_ns = own_ns[members, span.columns][:, table.steps[span.columns] == 1]
-        deviations = times_ns - medians(times_ns, axis=0)
+        # A worker is a part of its peers' mean, which brings the two closer the fewer they are.
+        deviations = (times_ns - means(times_ns, axis=0)) * (len(members) / max(len(members) - 1, 1)) ** 0.5
         is_wide = spread(deviations - medians(deviations, axis=1)[:, None]) >= _MIN_SPREAD * step_ns
         slowest = np.nan_to_num(times_ns).argmax(axis=0)
         if is_wide and np.bincount(slowest).max() < _MOSTLY_ONE * len(slowest):

@@ -1,7 +1,8 @@
 import pytest
 
 from collector.analysis.diagnosis.findings import Cause, FindingKind
-from tests.analysis.diagnosis.live_runs import CHECKPOINT, COMPILE, EVALUATION, GC, INPUT, MS, SLEEP, LiveRun
+from collector.model.ops import Frame
+from tests.analysis.diagnosis.live_runs import CHECKPOINT, COMPILE, EVALUATION, GC, INPUT, MS, SLEEP, Activity, LiveRun
 
 
 def every(period, first=None, stop=None):
@@ -53,3 +54,9 @@ def test_checkpoints_are_found_where_only_windows_hold_them():
     (found,) = LiveRun(8, 1090).add(CHECKPOINT, 3000, workers=0, steps=every(100)).findings(budget=1200)
     assert (found.cause, found.workers, found.is_open) == (Cause.CHECKPOINT, ("rank-0",), True)
     assert found.share == pytest.approx(30 / 130, rel=0.1)
+
+
+@pytest.mark.parametrize(("ms", "causes"), [(80, []), (300, [Cause.CHECKPOINT])])
+def test_a_checkpoint_that_no_phase_marks_is_known_by_its_stack(ms, causes):
+    saving = Activity((*SLEEP.frames, Frame("torch/serialization.py", 9, "_save")))
+    assert [one.cause for one in LiveRun(2, 100).add(saving, ms, workers=0, steps=every(10)).findings()] == causes

@@ -1,10 +1,18 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from collector.analysis.diagnosis.diagnose import diagnose, wants_capture
 from collector.analysis.diagnosis.findings import Cause, FindingKind
 from collector.analysis.diagnosis.job import Job
-from tests.analysis.diagnosis.live_runs import EXTRA_OPS, GC, INPUT, MS, PYTHON, RUNQUEUE, SLEEP, LiveRun
+from collector.proto.v1.diagnosis_pb2 import StragglersRequest
+from collector.proto.v1.findings_pb2 import DiagnoseRequest
+from collector.proto.v1.query_pb2 import Selector
+from collector.queries.diagnose import DIAGNOSE
+from collector.queries.runner import InMemory, run_query
+from collector.queries.stragglers import STRAGGLERS
+from tests.analysis.diagnosis.live_runs import EXTRA_OPS, GC, INPUT, MS, PYTHON, RUNQUEUE, SLEEP, Activity, LiveRun
 from tests.analysis.diagnosis.runs import run_with
 
 
@@ -97,3 +105,30 @@ def test_a_capture_is_wanted_only_where_ops_would_add_something(activity, wanted
 def test_without_waits_it_does_not_say_that_all_is_well():
     verdict = diagnose(Job(run_with(profiled=lambda _: False)))
     assert any(one.kind is FindingKind.STRAGGLER and "wait" in one.reason for one in verdict.not_judged)
+
+
+def test_more_work_on_a_crowded_machine_is_not_contention():
+    run = LiveRun(4, 80).add(RUNQUEUE, 26).add(PYTHON, 20, workers=1).add(RUNQUEUE, 40, workers=1)
+    assert [(one.cause, one.line) for one in run.findings()] == [(Cause.PYTHON, PYTHON.line)]
+
+
+@pytest.mark.parametrize(("vitals", "cause"), [(("cpu_ns",), Cause.OP), (("cpu_ns", "python_ns"), Cause.PYTHON)])
+def test_an_op_that_the_job_calls_itself_is_told_from_python_by_the_gil(vitals, cause):
+    run = LiveRun(2, 40).add(Activity(PYTHON.frames, vitals), 30, workers=1)
+    assert run.findings()[0].cause is cause
+
+
+def test_selected_steps_do_not_move_the_first_step():
+    source = InMemory({"r": LiveRun(4, 300).add(INPUT, 30, workers=1, steps=slice(40, 250)).profile()})
+    selector = Selector(first_step=150, last_step=200)
+    answer = run_query(source, DIAGNOSE, DiagnoseRequest(run="r", selector=selector))
+    assert [(one.since_step, one.HasField("until_step")) for one in answer.findings] == [(40, False)]
+    assert (answer.coverage.first_step, answer.coverage.last_step) == (150, 200)
+    assert run_query(source, STRAGGLERS, StragglersRequest(run="r", selector=selector)).workers[0].since_step == 40
+    assert not run_query(source, DIAGNOSE, DiagnoseRequest(run="r", selector=Selector(first_step=260))).findings
+
+
+def test_a_capture_does_not_move_the_first_step():
+    profile = LiveRun(4, 300).add(INPUT, 30, workers=1, steps=slice(40, None)).profile()
+    rows = profile.steps.with_columns(profiled=(profile.steps["step"] >= 288).astype(np.int64))
+    assert diagnose(Job(replace(profile, steps=rows))).findings[0].since_step == 40
