@@ -39,13 +39,30 @@ def slow_place(job: Job, contrast: Contrast, excess_ns: float, source: SampleSou
     usual = _usual_ns(job, contrast, slow_rows, source)
     if not slow or not usual:
         return Place()
-    if contrast.excess(contrast.table.wait_ns) > _LEAST_PART * excess_ns:
-        # The workers wait longer too, inside a framework, and the line at which they do is not to blame.
-        slow = {stack: ns for stack, ns in slow.items() if not is_framework(job.profile.stack(stack)[-1].file)}
+    more_wait_ns = contrast.excess(contrast.table.wait_ns)
+    if more_wait_ns > _LEAST_PART * excess_ns:
+        slow = _without_the_wait(job, slow, usual, more_wait_ns)
 
     # A window may hold usual steps too, which thin the excess out.
     slow_part = _steps_within(slow_rows, contrast.slow).sum() / (slow_rows.last_step - slow_rows.first_step + 1).sum()
     return _heaviest(job, slow, usual, _LEAST_PART * excess_ns * slow_part)
+
+
+def _without_the_wait(job: Job, slow: dict[int, float], usual: dict[int, float], wait_ns: float) -> dict[int, float]:
+    """Workers that wait longer do so at one call of a framework, whose excess is about that of the wait."""
+    excesses_ns: dict[Frame | None, float] = defaultdict(float)
+    calls = {}
+    for stack in slow.keys() | usual.keys():
+        frames = job.profile.stack(stack)
+        if is_framework(frames[-1].file):
+            calls[stack] = own_frame(frames)
+            excesses_ns[calls[stack]] += slow.get(stack, 0) - usual.get(stack, 0)
+
+    risen = [call for call, excess_ns in excesses_ns.items() if excess_ns > _LEAST_PART * wait_ns]
+    if not risen:
+        return slow
+    waiting = min(risen, key=lambda call: abs(excesses_ns[call] - wait_ns))
+    return {stack: ns for stack, ns in slow.items() if stack not in calls or calls[stack] != waiting}
 
 
 def _usual_ns(job: Job, contrast: Contrast, slow_rows: SampleRows, source: SampleSource) -> dict[int, float]:

@@ -19,6 +19,11 @@ def z_needed(tests: float) -> float:
     return -NormalDist().inv_cdf(FALSE_ALARMS / max(tests, 1))
 
 
+def t_needed(z: float, freedom: float) -> float:
+    """About the value of Student's t that is as unlikely as a normal score."""
+    return z * (1 + (z**2 + 1) / (4 * freedom))
+
+
 def z_of_rise(earlier: Values, later: Values) -> float:
     """A t test on trimmed means, as a normal score, discounted for noise that carries over from step to step."""
     means, kept, deviations = [], [], []

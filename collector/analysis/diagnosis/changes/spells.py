@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from collector.analysis.diagnosis.changes.significance import burstiness, z_needed
+from collector.analysis.diagnosis.changes.significance import burstiness, t_needed, z_needed
 from collector.analysis.diagnosis.changes.spans import Span, high_spans, leads_of, points_of, since_step, votes_of
 from collector.analysis.diagnosis.changes.trends import fit_ramp
 from collector.analysis.diagnosis.steps.arrays import Values, median, medians, running_medians, spread
@@ -20,6 +20,7 @@ _LARGE_EXCESS = 0.17
 _FEWEST_STEPS = 6
 _ERROR_OF_MEDIAN = 1.25  # against that of a mean
 _NOISE_ROWS = 32
+_LEAST_NOISE_COLUMNS = 16
 _NOISE_COLUMNS = 256
 _CROWDED = 0.12  # of a step, spent waiting for a CPU
 _MOST_RAISED = 2
@@ -79,6 +80,10 @@ def first_slow_step(table: StepTable, excess_ns: Values, span: Span, level_ns: f
     return since_step(table, excess_ns, span, 0, max(level_ns, 1))
 
 
+def _noise_of(rows: Values) -> float:
+    return float(np.nan_to_num(spread(rows - medians(rows, axis=1)[:, None])))
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class _Search:
     table: StepTable
@@ -127,11 +132,14 @@ class _Search:
         if self._ends_with_the_windows(span):
             return False
 
-        others = self.noise_rows[:, span.columns][:, -_NOISE_COLUMNS:]
-        noise = max(spread(others - medians(others, axis=1)[:, None]), spread(excess))
+        # A short span may be calm by chance, so the steps just before it have a say.
+        before = self.noise_rows[:, max(span.start - _LEAST_NOISE_COLUMNS, 0) : span.start]
+        within = self.noise_rows[:, span.columns][:, -_NOISE_COLUMNS:]
+        noise = max(spread(excess), _noise_of(within), _noise_of(before) if span.size < _LEAST_NOISE_COLUMNS else 0)
         residuals = np.clip(excess[known] - level, -2 * noise, 2 * noise)
         error = _ERROR_OF_MEDIAN * noise * math.sqrt(burstiness(residuals) / points)
-        return level > self.z_needed * error
+        freedom = points * max(len(self.noise_rows) - 1, 1) / 2  # a spread by medians wastes half of its data
+        return level > t_needed(self.z_needed, freedom) * error
 
     def _steps_needed(self, span: Span, level: float) -> int:
         if span.stop < len(self.excess):
