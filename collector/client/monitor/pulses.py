@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,7 +77,7 @@ class Pulses:
 
         groups = _fitting_groups(groups)
         room = MAX_PULSE_BYTES - 1024 - encode_pulse(Pulse(groups=groups)).ByteSize()
-        return Pulse(
+        pulse = Pulse(
             after_step=last_end.number if last_end else None,
             overdue=overdue,
             request=self._answered,
@@ -86,6 +87,9 @@ class Pulses:
             threads=_thread_stacks(self._steps_thread(), room),
             groups=groups,
         )
+        while pulse.threads and encode_pulse(pulse).ByteSize() > MAX_PULSE_BYTES:  # `room` goes by an estimate
+            pulse = replace(pulse, threads=pulse.threads[:-1])
+        return pulse
 
     def _steps_thread(self) -> threading.Thread:
         thread = self._meter.steps_thread
