@@ -52,7 +52,8 @@ def send_all(collectors, run, numbers=range(3), **changes):
 def summaries(client):
     runs = [run for run in client.list_runs().runs if run.name in ("ddp", "convnet")]
     for run in runs:
-        run.ClearField("last_seen_ns")
+        for name in ("last_seen_ns", "open_findings", "worst_finding", "goodput"):  # the last three follow the watch
+            run.ClearField(name)
     return runs
 
 
