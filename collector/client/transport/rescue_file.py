@@ -31,6 +31,8 @@ _SWITCH_AFTER_BYTES = 32_768  # a log that keeps up uses the same few pages agai
 _SHARED_MEMORY = Path("/dev/shm")
 _SPARE_SHARED_BYTES = 2**30  # a container's small /dev/shm is left to its data loaders
 _KEEP_SECONDS = 24 * 3600
+_KEPT_FILES = 16
+_KEEP_SURPLUS_SECONDS = 600
 
 _NUMBER = struct.Struct("<Q")
 _RECORD = struct.Struct("<BII")  # whether it is live, its payload's length, and that payload's CRC
@@ -231,10 +233,16 @@ def find_orphans(address: str, run: str) -> list[Path]:
 
 
 def remove_old_orphans() -> None:
-    """Of any run. Nobody has come for them."""
+    """Of any run. Nobody has come for them, and where many jobs are killed they would fill the memory."""
+    ages = {}
     for path in _files(""):
         with suppress(OSError):
-            if time.time() - path.stat().st_mtime > _KEEP_SECONDS and not has_owner(path):
+            if not has_owner(path):
+                ages[path] = time.time() - path.stat().st_mtime
+    for place, path in enumerate(sorted(ages, key=ages.__getitem__)):
+        keep_seconds = _KEEP_SECONDS if place < _KEPT_FILES else _KEEP_SURPLUS_SECONDS
+        if ages[path] > keep_seconds:
+            with suppress(OSError):
                 path.unlink()
 
 

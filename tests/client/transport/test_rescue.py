@@ -2,13 +2,14 @@
 
 import os
 import signal
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from collector import Client
-from collector.client.transport.rescue_file import RescueFile, find_orphans
+from collector.client.transport.rescue_file import RescueFile, find_orphans, remove_old_orphans
 from tests.client.workers import counts, run_script, summary, vitals
 
 
@@ -157,6 +158,18 @@ def test_a_damaged_file_is_removed_and_a_shared_folder_is_not_trusted(shared_dae
         assert client.flush()
     assert not files_in(folder)
     assert summary(shared_daemon, run) is None
+
+
+def test_files_that_nobody_sends_do_not_pile_up(folder):
+    in_use = RescueFile.create("daemon", "run", "worker", 1)
+    os.utime(in_use.path, (0, 0))
+    for hours in [*range(1, 21), 25]:
+        path = in_use.path.with_name(f"left-{hours}")
+        path.touch()
+        os.utime(path, (0, time.time() - hours * 3600))
+    remove_old_orphans()
+    assert {path.name for path in files_in(folder)} == {in_use.path.name, *(f"left-{hours}" for hours in range(1, 17))}
+    in_use.remove()
 
 
 @given(st.lists(st.tuples(st.sampled_from([1, 5000, 40_000, 400_000]), st.booleans()), max_size=25))
