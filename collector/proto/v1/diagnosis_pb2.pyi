@@ -92,11 +92,11 @@ class WorkerScore(google.protobuf.message.Message):
     straggler: builtins.bool
     """The worker is slower than its peers by more than noise explains, or has fallen silent."""
     cause: builtins.str
-    """For a straggler: "op", "input", "outside_ops", "silent", or "unknown" where no step was profiled."""
+    """For a straggler: "op", "input", "outside_ops", "silent", or "unknown" where nothing tells."""
     excess_ns: builtins.int
     """How much longer than its peers it takes, not counting the time in collectives. Negative if it is faster."""
     since_step: builtins.int
-    """The first step at which it was slow, as far back as single steps are kept."""
+    """The first step at which it was slow, however long ago."""
     op: builtins.str
     """With the causes "op" and "input": the op type with the most excess, that excess, and where it is called from, as
     "file:line:function". The line is empty without Python stacks.

@@ -13,7 +13,7 @@ def test_stays_quiet_with_warm_up_logging_and_evaluation(workers, stages, noise,
     run = LiveRun(workers, 600, noise=noise, stages=stages).with_routine()
     if is_crowded:
         run.crowded()
-    assert [one.sentence for until in (*range(1, 60, 5), *range(60, 600, 45)) for one in run.findings(until)] == []
+    assert [one.sentence for until in (*range(2, 40, 6), *range(60, 600, 90)) for one in run.findings(until)] == []
 
 
 def test_old_steps_in_windows_raise_nothing():

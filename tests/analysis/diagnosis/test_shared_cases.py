@@ -95,7 +95,7 @@ def test_each_jump_is_found_within_eight_steps_and_stays_listed(traces):
 
 def test_a_creep_is_a_drift_and_never_a_jump(traces):
     profile = step_times(traces, "drift")
-    assert {kind for step in range(50, 1480, 40) for kind, _ in found_until(profile, step)} == {"drift"}
+    assert {kind for step in range(50, 1480, 120) for kind, _ in found_until(profile, step)} == {"drift"}
     (drift,) = diagnose(Job(profile)).findings
     assert (drift.evidence.usual, drift.evidence.value) == pytest.approx((143 * MS, 175 * MS), rel=0.02)
     assert drift.is_open

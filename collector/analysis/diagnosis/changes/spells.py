@@ -1,15 +1,16 @@
 """Spells in which a worker, or a stage, takes longer than those it is compared with."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from collector.analysis.diagnosis.changes.significance import burstiness, t_needed, z_needed
 from collector.analysis.diagnosis.changes.spans import Span, high_spans, leads_of, points_of, since_step, votes_of
 from collector.analysis.diagnosis.changes.trends import fit_ramp
-from collector.analysis.diagnosis.steps.arrays import Values, median, medians, running_medians, spread
+from collector.analysis.diagnosis.steps.arrays import Mask, Values, median, medians, running_medians, spread
 from collector.analysis.diagnosis.steps.table import StepTable
 
 MIN_STEPS = 8
@@ -60,11 +61,31 @@ def find_spells(table: StepTable, excess: Values, bar: Bar) -> list[Spell]:
     leads = leads_of(votes_of(excess, 0, bar.excess) * points).max(axis=1, initial=0)
     needed = z_needed(excess.size / 4)
     noise_rows = excess[:: max(len(excess) // _NOISE_ROWS, 1)]
+
+    @cache
+    def noise_in(span: Span) -> float:
+        rows = noise_rows[:, span.columns][:, -_NOISE_COLUMNS:]
+        return float(np.nan_to_num(spread(rows - medians(rows, axis=1)[:, None])))
+
     spells = []
-    for row in np.flatnonzero(leads >= _LEAST_VOTES).tolist():
-        search = _Search(table, excess[row], points, noise_rows, bar, needed)
+    is_suspect = leads >= _LEAST_VOTES
+    if is_suspect.sum() > _NOISE_ROWS:
+        is_suspect &= _stands_out(excess, points, needed * noise_in(Span(0, len(table))))
+    for row in np.flatnonzero(is_suspect).tolist():
+        search = _Search(table, excess[row], points, noise_in, len(noise_rows), bar, needed)
         spells += [Spell(row, span, median(excess[row, span.columns])) for span in search.spans()]
     return spells
+
+
+def _stands_out(excess: Values, points: Values, least: float) -> Mask:
+    """A quick test of all rows at once: whether some stretch stands nearly as far out of the noise as a spell must."""
+    sums = np.cumsum(np.pad(np.nan_to_num(excess) * points, ((0, 0), (1, 0))), axis=1)
+    counts = np.cumsum(np.r_[0, points])
+    stands_out = np.zeros(len(excess), bool)
+    for size in {min(2**power, excess.shape[1]) for power in range(2, excess.shape[1].bit_length() + 1)}:
+        scores = (sums[:, size:] - sums[:, :-size]) / np.sqrt(counts[size:] - counts[:-size])
+        stands_out |= scores.max(axis=1) > least
+    return stands_out
 
 
 def first_slow_step(table: StepTable, excess_ns: Values, span: Span, level_ns: float) -> int:
@@ -80,16 +101,13 @@ def first_slow_step(table: StepTable, excess_ns: Values, span: Span, level_ns: f
     return since_step(table, excess_ns, span, 0, max(level_ns, 1))
 
 
-def _noise_of(rows: Values) -> float:
-    return float(np.nan_to_num(spread(rows - medians(rows, axis=1)[:, None])))
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class _Search:
     table: StepTable
     excess: Values
     points: Values
-    noise_rows: Values
+    noise_in: Callable[[Span], float]
+    noise_rows: int
     bar: Bar
     z_needed: float
 
@@ -99,6 +117,8 @@ class _Search:
         left = [Span(0, len(self.excess))]
         while left and len(found) < _MAX_SPELLS:
             part = left.pop()
+            if part.size < 2:
+                continue
             passing = [span for span in set(self._candidates(part)) if self._passes(span)]
             if passing:
                 heaviest = max(sorted(passing), key=self._weight)
@@ -108,7 +128,12 @@ class _Search:
 
     def _candidates(self, part: Span) -> Iterator[Span]:
         """A first guess at a span gives its level, and the level gives its edges."""
-        guesses = {span for times in _SEARCHED for span in self._above(part, times * self.bar.excess)}
+        guesses: set[Span] = set()
+        for times in _SEARCHED:
+            spans = self._above(part, times * self.bar.excess)
+            if not spans:
+                break
+            guesses.update(spans)
         for guess in guesses:
             level = median(self.excess[guess.columns])
             if level >= self.bar.excess and self.points[guess.columns].sum() >= _FEWEST_STEPS:
@@ -132,13 +157,12 @@ class _Search:
         if self._ends_with_the_windows(span):
             return False
 
-        # A short span may be calm by chance, so the steps just before it have a say.
-        before = self.noise_rows[:, max(span.start - _LEAST_NOISE_COLUMNS, 0) : span.start]
-        within = self.noise_rows[:, span.columns][:, -_NOISE_COLUMNS:]
-        noise = max(spread(excess), _noise_of(within), _noise_of(before) if span.size < _LEAST_NOISE_COLUMNS else 0)
+        noise = max(spread(excess), self.noise_in(span))
+        if span.size < _LEAST_NOISE_COLUMNS:  # a short span may be calm by chance
+            noise = max(noise, self.noise_in(Span(max(span.start - _LEAST_NOISE_COLUMNS, 0), span.start)))
         residuals = np.clip(excess[known] - level, -2 * noise, 2 * noise)
         error = _ERROR_OF_MEDIAN * noise * math.sqrt(burstiness(residuals) / points)
-        freedom = points * max(len(self.noise_rows) - 1, 1) / 2  # a spread by medians wastes half of its data
+        freedom = points * max(self.noise_rows - 1, 1) / 2  # a spread by medians wastes half of its data
         return level > t_needed(self.z_needed, freedom) * error
 
     def _steps_needed(self, span: Span, level: float) -> int:

@@ -24,6 +24,7 @@ _CONTENTION_BAR = Bar(excess=0.08, steps=40, large_steps=32)  # on a crowded mac
 _FAR_LONGER = 2.5
 _LASTING_STEPS = 200
 _EXPLAINED_SINGLY = 6
+_MAX_LOOKED_AT = 64
 _SAME_STEP = 5
 
 
@@ -117,8 +118,12 @@ def _explained(job: Job, spells: Sequence[Spell], excess_ns: Values) -> list[_Fa
 
     worst_first = sorted(spells, key=lambda spell: (-spell.span.stop, -spell.excess))
     alike: dict[tuple[Cause | None, bool], list[Spell]] = defaultdict(list)
-    for spell in worst_first[_EXPLAINED_SINGLY:]:
-        alike[measured_cause(contrast_of(spell), excess_of(spell)), spell.span.stop == len(table)].append(spell)
+    cause = None
+    for place, spell in enumerate(worst_first[_EXPLAINED_SINGLY:]):
+        # Of very many, only some are looked at. The others go with the next worse one that was.
+        if place % (len(spells) // _MAX_LOOKED_AT + 1) == 0:
+            cause = measured_cause(contrast_of(spell), excess_of(spell))
+        alike[cause, spell.span.stop == len(table)].append(spell)
 
     faults = []
     for group in [*([spell] for spell in worst_first[:_EXPLAINED_SINGLY]), *alike.values()]:

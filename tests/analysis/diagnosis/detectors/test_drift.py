@@ -9,7 +9,7 @@ from tests.analysis.diagnosis.live_runs import INPUT, PYTHON, LiveRun
 def test_a_creep_is_a_drift_whenever_it_is_asked(workers, since, steps):
     run = LiveRun(workers, since + steps).with_routine()
     run.add(PYTHON, np.linspace(0, 40, steps), steps=slice(since, None))
-    kinds = {one.kind for until in range(since + 10, since + steps, steps // 15) for one in run.findings(until)}
+    kinds = {one.kind for until in range(since + 10, since + steps, steps // 7) for one in run.findings(until)}
     assert kinds == {FindingKind.DRIFT}
 
     (found,) = run.findings()

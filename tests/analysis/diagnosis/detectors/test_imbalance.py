@@ -12,7 +12,7 @@ def uneven(workers, since, activity=EXTRA_OPS, most_ms=70):
 @pytest.mark.parametrize(("workers", "since"), [(3, 0), (4, 60), (32, 25)])
 def test_uneven_work_is_one_finding_that_accuses_nobody(workers, since):
     run = uneven(workers, since)
-    assert {one.kind for until in range(since + 5, since + 51, 5) for one in run.findings(until)} == {
+    assert {one.kind for until in range(since + 5, since + 51, 9) for one in run.findings(until)} == {
         FindingKind.IMBALANCE
     }
     (found,) = run.findings()

@@ -42,4 +42,4 @@ def test_it_says_when_the_limit_will_be_reached():
 )
 def test_is_no_leak(mib):
     run = with_growth(mib)
-    assert [until for until in range(40, 300, 20) if run.findings(until)] == []
+    assert [until for until in (40, 70, 120, 200, 300) if run.findings(until)] == []

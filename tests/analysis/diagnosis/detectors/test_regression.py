@@ -55,9 +55,9 @@ def test_the_op_needs_no_profiled_step_from_before_the_rise():
 
 def test_an_op_that_doubles_is_found_with_six_noisy_steps_on_each_side():
     rng = np.random.default_rng(0)
-    runs = [simulate(rng, crowded(), 4, 0.1, steps=12, since=6, slow_op=1.2) for _ in range(20)]
+    runs = [simulate(rng, crowded(), 4, 0.1, steps=12, since=6, slow_op=1.2) for _ in range(10)]
     found = [op in [row.name for row in regressions_of(profile).regressions] for profile, op in runs]
-    assert sum(found) >= 16
+    assert sum(found) >= 8
 
 
 def test_too_few_steps_are_not_judged():

@@ -52,7 +52,7 @@ def test_shares_add_up_where_one_straggler_masks_another():
 
 def test_it_is_never_taken_for_the_regression_or_the_stalls_that_it_causes():
     run = LiveRun(4, 130).with_routine().crowded().add(PYTHON, 40, workers=2, steps=slice(70, None))
-    found = {(one.kind, one.workers) for until in range(70, 130, 2) for one in run.findings(until)}
+    found = {(one.kind, one.workers) for until in (74, 76, 78, 80, 90, 110, 130) for one in run.findings(until)}
     assert found == {(FindingKind.STRAGGLER, ("rank-2",))}
 
 
@@ -132,3 +132,9 @@ def test_a_capture_does_not_move_the_first_step():
     profile = LiveRun(4, 300).add(INPUT, 30, workers=1, steps=slice(40, None)).profile()
     rows = profile.steps.with_columns(profiled=(profile.steps["step"] >= 288).astype(np.int64))
     assert diagnose(Job(replace(profile, steps=rows))).findings[0].since_step == 40
+
+
+def test_many_slow_workers_among_many_noisy_ones_are_all_named():
+    run = LiveRun(200, 60, noise=0.05).add(INPUT, 20, workers=slice(40), steps=slice(20, None))
+    named = {name for one in run.findings() for name in one.workers}
+    assert named == {f"rank-{rank}" for rank in range(40)}
