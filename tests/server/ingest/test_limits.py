@@ -1,6 +1,7 @@
 """Past a limit comes a refusal that names it. The daemon runs under a cap on memory, and each call has a deadline."""
 
 import asyncio
+import random
 import resource
 from dataclasses import replace
 
@@ -150,10 +151,12 @@ def test_a_stack_deeper_than_a_run_has_room_for_keeps_its_time(daemon):
     assert {"deep.py:40001" in row["line"]: row["time_ns"] for row in rows} == {True: 5 * 10**9, False: 7 * 10**9}
 
 
-def test_a_flood_of_the_largest_pulses_takes_no_lasting_room(daemon):
-    """Together they are more than the cap on memory."""
-    pulse = raw(pulse={"threads": [{"name": "t" * 65_000}]})
-    assert not any(ack.refusal for ack in stream(daemon, [pulse] * 4500))
+def test_of_a_flood_of_the_largest_pulses_only_the_last_is_kept(start_daemon):
+    daemon, rng = capped(start_daemon(), 256), random.Random(0)
+    pulses = [raw(pulse={"threads": [{"name": rng.randbytes(32_500).hex()}]}) for _ in range(100)]
+    assert not any(ack.refusal for ack in stream(daemon, pulses))
+    daemon.stop()
+    assert max(daemon.data_dir.glob("checkpoints/*")).stat().st_size < 2 * 65_536
 
 
 async def test_a_run_that_floods_the_daemon_with_queries_leaves_room_for_others():
