@@ -158,8 +158,10 @@ class LocalBackend:
         interval = self._settings.checkpoint_interval
         due = time.monotonic() + interval
         while True:
-            await self.check_storage(checkpoint=follower.checkpoint_due.is_set() or time.monotonic() >= due)
-            if time.monotonic() >= due:
+            follower.archive_if_quiet()
+            is_time = time.monotonic() >= due
+            await self.check_storage(checkpoint=is_time or follower.checkpoint_due.is_set())
+            if is_time:
                 due = time.monotonic() + interval
             if self.unready_reason:
                 await asyncio.sleep(1)

@@ -24,6 +24,7 @@ class Clock:
         self._offset_ns = wall_ns() - elapsed_ns()
         self._set_at_ns = elapsed_ns()
         self._agreed_at_ns = elapsed_ns()
+        self.jumps = 0  # how many it has followed
 
     def now_ns(self) -> int:
         return self._elapsed_ns() + self._offset_ns
@@ -48,6 +49,7 @@ class Clock:
         if not is_jump:
             return 0
         self._set_at_ns = elapsed_ns
+        self.jumps += 1
         return difference_ns
 
 

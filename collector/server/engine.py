@@ -1,6 +1,7 @@
 """What every service works with: writing records, and asking questions without holding up ingest."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -37,11 +38,16 @@ class Engine:
         self.settings = settings
         self.registry = CollectorRegistry()
         self.stopping = False
-        self.started_ns = clock.now_ns()
+        self._started_monotonic_ns = time.monotonic_ns()
         self.grpc_port = 0  # known once it is bound
         self._running = asyncio.Semaphore(settings.max_queries)
         self._running_by_run: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._asking: Counter[str] = Counter()
+
+    @property
+    def started_ns(self) -> int:
+        """On the daemon's clock as it is now, which may have jumped since."""
+        return clock.now_ns() - (time.monotonic_ns() - self._started_monotonic_ns)
 
     @property
     def runs(self) -> Mapping[str, RunState]:

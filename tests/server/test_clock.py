@@ -83,6 +83,10 @@ def set_error(tmp_path):
     return set_to
 
 
+def is_watched(daemon, run):
+    return any(one.name == "opcollector_stragglers" and one.labels["run"] == run for one in daemon.samples())
+
+
 def is_about_now(time_ns):
     return abs(time_ns - time.time_ns()) < 600 * SECOND_NS
 
@@ -109,6 +113,8 @@ def test_a_clock_that_is_a_year_ahead_has_no_lasting_effect(start_daemon, set_er
     with QueryClient(daemon.address) as query:
         wait_until(lambda: [is_about_now(run.last_seen_ns) for run in query.list_runs().runs] == [True, True])
         wait_until(lambda: all(is_about_now(one.time_ns) for one in query.list_snapshots("r").snapshots))
+    send(daemon, steps(range(3)), "later")
+    wait_until(lambda: is_watched(daemon, "later"))
     daemon.kill()
     set_error(3600 * SECOND_NS)
     with QueryClient(daemon.start().address) as query:

@@ -1,9 +1,10 @@
-"""Many stored runs, or one large query, hold up nothing else."""
+"""Many stored runs, or one large query, hold up nothing else, and a burst leaves nothing in memory."""
 
 import asyncio
 import threading
 from contextlib import asynccontextmanager
 
+from collector.model.ops import Op
 from collector.model.tiers import Tier
 from collector.proto.v1.journal_pb2 import Record
 from collector.proto.v1.query_pb2 import Selector
@@ -15,6 +16,8 @@ from collector.server.settings import Settings
 from collector.store.directory import open_directory
 from collector.store.fetched import Fetched
 from collector.store.snapshots import SnapshotFiles
+from collector.wire.batches import cut
+from tests.daemons import wait_until
 from tests.recordings import batch, steps
 
 
@@ -64,3 +67,13 @@ async def test_history_is_read_and_written_while_a_large_query_unpacks(tmp_path,
         assert (len(small.steps), large.done()) == (1, False)
         may_end.set()
         assert len((await large).events) == 1
+
+
+async def test_a_burst_goes_from_memory_into_the_history_when_it_is_over(tmp_path):
+    burst = steps(range(150), {Op(f"op{number}"): 1000 for number in range(2000)})
+    async with running_engine(tmp_path) as engine:
+        for one in cut(burst, "r"):
+            await engine.append(Record(batch=one))
+        (follower,) = engine.backend.followers
+        await asyncio.to_thread(wait_until, lambda: follower.archive.position == follower.position)
+        assert not follower.is_checkpointed

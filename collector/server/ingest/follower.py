@@ -30,6 +30,7 @@ from collector.store.packing import Packed
 
 _ARCHIVE_EVERY_BYTES = 64 * 2**20  # of journal: bounds what waits in memory
 _ARCHIVE_EVERY_ROWS = 100_000  # likewise, for small steps
+_LITTLE_BYTES = 2**20
 _CHECKPOINT_EVERY_BYTES = 256 * 2**20  # bounds the time of a restart
 
 
@@ -71,6 +72,7 @@ class Follower:
         self._archived_before = archive.position
         self._unarchived: deque[_Unarchived] = deque()
         self._unarchived_bytes = 0
+        self._position_at_last_look = start.position
         self._waiters: dict[int, asyncio.Event] = {}  # by the position that they wait for
 
     async def follow(self) -> None:
@@ -134,6 +136,12 @@ class Follower:
             self._unarchived.append(_Unarchived(changes, self.position, workers))
         self._unarchived_bytes = 0
         return self.thread.submit(self._write_archive, self.position)
+
+    def archive_if_quiet(self) -> None:
+        """Or memory at rest would depend on how much a burst has left since the last write."""
+        if self.position == self._position_at_last_look and self._unarchived_bytes > _LITTLE_BYTES:
+            self.archive_changes()
+        self._position_at_last_look = self.position
 
     async def checkpoint(self) -> None:
         async with self._checkpointing:

@@ -36,7 +36,11 @@ class Watch:
         self._captured_at: dict[str, float] = {}
 
     async def run(self) -> None:
+        jumps = clock.CLOCK.jumps
         while True:
+            if jumps != clock.CLOCK.jumps:  # the schedule's times are those of the clock before
+                jumps = clock.CLOCK.jumps
+                self._schedule = Schedule()
             self.gauges.forget_deleted_runs()
             self._captured_at = {run: at for run, at in self._captured_at.items() if run in self._engine.runs}
             for run, lane in self._schedule.due(self._engine.runs, clock.now_ns()):
