@@ -80,16 +80,15 @@ async def report_each_minute(daemon, minutes, began, waits):
     process = psutil.Process(daemon.process.pid)
     await asyncio.sleep(began - time.monotonic())
     for minute in range(1, minutes + 1):
-        memory = []
+        memory = [process.memory_info().rss / 1e6]
         with (spent := Spent(daemon)).measuring():
             while time.monotonic() < began + 60 * minute:
-                memory.append(process.memory_info().rss / 1e6)
                 await asyncio.sleep(0.2)
+                memory.append(process.memory_info().rss / 1e6)
         print(f"  minute {minute}: {spent.cpu_seconds / spent.seconds:.0%} of a core;", end=" ")
         print(f"{statistics.median(memory):.0f} MB (median), at most {max(memory):.0f};", end=" ")
-        print(
-            f"{len(waits):,} acks after {statistics.median(waits):.3f} s (median), at most {max(waits):.2f}", flush=True
-        )
+        usual, longest = statistics.median(waits or [0]), max(waits, default=0)
+        print(f"{len(waits):,} acks after {usual:.3f} s (median), at most {longest:.2f}", flush=True)
         waits.clear()
 
 
