@@ -30,6 +30,7 @@ TORCH = ROOT / ".envs/torch/bin/python"
 JOB_VARIABLES = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 LONGEST_JOB_SECONDS = 400
 LONGEST_HANG_SECONDS = 40
+_OWN_GROUP = {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
 
 # It takes a CPU in spells of random length, and ends by itself.
 _NEIGHBOUR = f"""
@@ -82,9 +83,7 @@ def running(case: Case, folder: Path, launcher: list[str], env: dict[str, str] |
         log = stack.enter_context((folder / "output").open("w"))
         for command in commands:
             variables = environment(JOB_VARIABLES | (env or {}))
-            process = subprocess.Popen(
-                command, stdout=log, stderr=log, env=variables, cwd=folder, preexec_fn=os.setpgrp
-            )
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=variables, cwd=folder, **_OWN_GROUP)
             stack.callback(_end, process)
         yield process
 
