@@ -16,7 +16,7 @@ from collector import CollectorError, QueryClient
 from collector.analysis.diagnosis.findings import FindingKind
 from tests.daemons import Daemon
 
-pytestmark = pytest.mark.interop
+pytestmark = [pytest.mark.interop, pytest.mark.timeout(1200)]
 
 JOBS_AT_ONCE = 3
 LONGEST_SECONDS = 240
@@ -82,12 +82,15 @@ def follow(daemon, kind, folder):
 
 @pytest.fixture(scope="module")
 def outcomes(request, outside, tmp_path_factory):
-    """A future for each selected test. The jobs mostly sleep, so several run side by side."""
+    """A finished future for each selected test. The jobs mostly sleep, so several run side by side.
+
+    All end before the first test does: pytest changes `os.environ` between tests, and starting a job reads it.
+    """
     outside("torch")
     selected = [item for item in request.session.items if item.name.startswith("test_a_live_job_gets_its_finding")]
     kinds = [item.callspec.params["kind"] for item in selected]
     with Daemon(tmp_path_factory.mktemp("data")) as daemon, ThreadPoolExecutor(JOBS_AT_ONCE) as pool:
-        yield {kind: pool.submit(follow, daemon, kind, tmp_path_factory.mktemp(kind)) for kind in kinds}
+        return {kind: pool.submit(follow, daemon, kind, tmp_path_factory.mktemp(kind)) for kind in kinds}
 
 
 def test_every_kind_has_a_job():
