@@ -12,7 +12,7 @@ from collector.demo.job import RUN
 
 PICTURE = Path(__file__).with_name("screenshot.png")
 WIDTH = 1280
-TOP_OPS_SHOWN = 5
+MARGIN = 14
 
 
 def take(chromium: str, address: str) -> None:
@@ -25,8 +25,8 @@ def take(chromium: str, address: str) -> None:
             sys.exit("the demo's straggler was not found; try again when the machine has less to do")
         for chart in ("step-time", "heat-map"):
             page.wait_for_selector(f"#{chart} .xtick", state="attached")
-        last = page.locator("#table tbody tr").nth(TOP_OPS_SHOWN - 1).bounding_box()
-        clip = {"x": 0, "y": 0, "width": WIDTH, "height": last["y"] + last["height"]}
+        last = page.locator("#goodput").bounding_box()
+        clip = {"x": 0, "y": 0, "width": WIDTH, "height": last["y"] + last["height"] + MARGIN}
         page.screenshot(path=PICTURE, full_page=True, clip=clip)
 
 

@@ -13,7 +13,6 @@ from collector.model.selector_text import parse_since, parse_steps
 from collector.proto.v1.query_pb2 import Selector
 
 SELECTORS = ("worker", "device", "steps", "since")
-NO_SELECTION: dict[str, Any] = dict.fromkeys(SELECTORS, "")
 
 _LONGEST_KEY = 120
 

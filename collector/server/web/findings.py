@@ -9,11 +9,10 @@ from collector.model.units import safe
 from collector.proto.v1.findings_pb2 import DiagnoseRequest, DiagnoseResponse, Finding
 from collector.proto.v1.query_pb2 import Coverage, Selector
 from collector.queries.diagnose import DIAGNOSE
-from collector.server.web.address import NO_SELECTION, Address, of_all_steps, without
+from collector.server.web.address import Address, of_all_steps, without
 from collector.server.web.answers import Answers
 
-STOPS_THE_RUN = ("hang", "died")
-
+_STOPS_THE_RUN = ("hang", "died")
 _CHANGES_OVER_TIME = ("regression", "drift")
 _OF_THE_DEVICE = ("launch", "sync", "link")
 _MOST_WORKER_CHARACTERS = 1500  # a server refuses a long address
@@ -76,40 +75,46 @@ async def diagnose(answers: Answers, address: Address, selected: Collection[str]
 
 def links_of(finding: Finding, address: Address, *, has_ops: bool) -> list[Link]:
     """All of them select the finding's own workers and steps, whatever the page has selected."""
+    address = address.without_selection()
     workers = _as_many_as_fit(finding.workers)
-    if finding.kind in STOPS_THE_RUN:
-        of_workers = NO_SELECTION | {"worker": workers}
+    if _is_stuck(finding):
         return [
-            Link("Evidence: who waits for whom, and the stacks", address.to("waits", **of_workers)),
-            Link("Phases and memory until then", address.to("phases", **of_workers)),
+            Link("Evidence: who waits for whom, and the stacks", address.to("waits", worker=workers)),
+            Link("Phases and memory until then", address.to("phases", worker=workers)),
         ]
 
-    steps = _steps_of(finding)
-    own: dict[str, Any] = NO_SELECTION | {"worker": workers, "steps": steps}
+    own: dict[str, Any] = {"worker": workers, "steps": _steps_of(finding)}
+    # The op's page sets these workers against the others, so it selects all.
+    to_op = address.to_op("type", finding.op, steps=own["steps"], mark=workers)
     vital = finding.evidence.vital or ("own_ns" if workers else "step_ns")
+    only_the_op_shows_it = finding.op and not finding.evidence.vital
     text = "Evidence" if len(workers) == len(finding.workers) else f"Evidence, for the first {len(workers)} workers"
-    links = [Link(text, address.to("vital", **own, name=vital))]
+    links = [Link(text, to_op if only_the_op_shows_it else address.to("vital", **own, name=vital))]
+    if finding.op and not only_the_op_shows_it:
+        links.append(Link(finding.op, to_op))
 
     has_before = finding.kind in _CHANGES_OVER_TIME and finding.since_step > 0
-    if finding.op:
-        # The op's page sets these workers against the others, so it selects all.
-        of_all: dict[str, Any] = own | {"worker": "", "mark": workers}
-        links.append(Link(finding.op, address.to_op("type", finding.op, **of_all)))
-    if finding.line and finding.cause != "op":
-        against = "before" if has_before else "peers" if workers else ""
+    if finding.line and finding.cause != "op" and finding.kind not in _STOPS_THE_RUN:
+        against = ""
+        if has_before or workers:
+            against = "before" if has_before else "peers"
         links.append(Link("Stack samples", address.to("stacks", **own, against=against)))
-
-    if finding.cause in _OF_THE_DEVICE:
+    if finding.cause in _OF_THE_DEVICE and has_ops:
         links.append(Link("Device time", address.to("device", **own)))
 
-    whole_run = address.without_selection()
     if has_ops and has_before:
         before = own | {"steps": f":{finding.since_step - 1}"}
-        links.append(Link("Compare before and after", whole_run.to_diff(before, own)))
+        links.append(Link("Compare before and after", address.to_diff(before, own)))
     elif has_ops and workers and finding.evidence.peers:
         peer = finding.evidence.peers[0]
-        links.append(Link(f"Compare with {peer}", whole_run.to_diff(own | {"worker": peer}, own)))
+        links.append(Link(f"Compare with {peer}", address.to_diff(own | {"worker": peer}, own)))
     return links
+
+
+def _is_stuck(finding: Finding) -> bool:
+    """Whether the run stands still right now. No finished step shows that."""
+    is_in_a_step = finding.kind == "stall" and not finding.evidence.steps
+    return (finding.kind in _STOPS_THE_RUN or is_in_a_step) and not finding.HasField("until_step")
 
 
 def _steps_of(finding: Finding) -> str:
@@ -137,7 +142,7 @@ def _is_in(finding: Finding, response: DiagnoseResponse) -> bool:
 
 def _overlaps(finding: Finding, coverage: Coverage) -> bool:
     ended_before = finding.HasField("until_step") and finding.until_step < coverage.first_step
-    began_after = finding.kind not in STOPS_THE_RUN and finding.since_step > coverage.last_step
+    began_after = finding.kind not in _STOPS_THE_RUN and finding.since_step > coverage.last_step
     return not (ended_before or began_after)
 
 

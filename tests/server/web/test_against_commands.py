@@ -22,15 +22,13 @@ from tests.server.web.reading import get
 
 SELECTIONS = [
     ("demo", ""),
-    ("demo", "worker=rank-2"),
+    ("demo", "worker=rank-2&since=1d"),
     ("demo", "device=gpu:0&steps=100:110"),
     ("demo", "worker=rank-0&worker=rank-2&steps=75:119"),
     ("demo", "steps=60:80"),
     ("demo", "steps=80:95"),
     ("demo", "worker=rank-2&steps=60:80"),
-    ("demo", "since=1d"),
     ("gpu", ""),
-    ("gpu", "device=gpu*"),
     ("watched", "worker=rank-1&steps=110:150"),
 ]
 
@@ -106,7 +104,9 @@ def test_breakdown(both):
 
 
 def test_workers(both):
-    answer = both.ask("stragglers", selector=without(both.selector, "workers"))
+    answer = both.ask("stragglers")
+    if not answer.judged:  # the page then compares them with all workers
+        answer = both.ask("stragglers", selector=without(both.selector, "workers"))
     rows = [row for row in answer.workers if row.worker in both.given.get("worker", [row.worker])]
     expected = [[row.worker, percent_change(100 * row.score) if answer.judged else "not judged"] for row in rows]
     assert [row[:2] for row in both.page("/workers").rows()] == expected

@@ -3,10 +3,14 @@
 import re
 
 import pytest
+from multidict import MultiDict
 
 from collector.model.pulses import GroupProgress, Pulse, ThreadStack
 from collector.model.recording import Recording
 from collector.model.worker_info import ProcessGroup, WorkerInfo
+from collector.proto.v1.findings_pb2 import Finding
+from collector.server.web.address import Address
+from collector.server.web.findings import links_of
 from tests import recordings
 from tests.daemons import wait_until
 from tests.server.web.made_up_runs import MS, STACKS, ranks, send, send_watched
@@ -95,3 +99,18 @@ def test_a_hang_leads_to_who_waits_for_whom_and_to_the_grouped_stacks(shared_dae
     assert (waiting[0], waiting[2]) == ("rank-0 , rank-1 , rank-3", "→ rank-2") and "all_reduce" in waiting[3]
     stacks = waits.section("stacks").text
     assert re.search("rank-2 : /src/data.py:88.* rank-0 , rank-1 , rank-3 : /src/train.py:15", stacks)
+
+
+@pytest.mark.parametrize(
+    ("finding", "page", "parameters"),
+    [
+        ({"kind": "regression", "op": "mm", "since_step": 9}, "op", {"type": "mm", "steps": "9:"}),
+        ({"kind": "stall", "workers": ["a"], "since_step": 9}, "waits", {"worker": "a"}),
+        ({"kind": "hang", "since_step": 9, "until_step": 9}, "vital", {"steps": "9:9", "name": "step_ns"}),
+        ({"kind": "leak", "evidence": {"vital": "rss_bytes"}}, "vital", {"name": "rss_bytes"}),
+    ],
+)
+def test_each_sort_of_finding_leads_to_a_page_that_can_show_it(finding, page, parameters):
+    address = Address("runs/r", MultiDict(worker="other", steps="1:2", since="1h"), "r")
+    evidence = links_of(Finding(**finding), address, has_ops=True)[0].href
+    assert evidence.startswith(f"../runs/r/{page}?") and parameters_of(evidence) == parameters

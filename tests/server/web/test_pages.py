@@ -198,6 +198,10 @@ def test_phases_add_up_to_the_step_over_time_and_across_workers(watched):
     assert late.rows()[1][2:4] == ["92.0 ms", "48.0 ms"]
 
 
+def test_a_page_about_whole_workers_says_that_a_device_has_no_effect(slow):
+    assert "the selected device has no effect" in get(f"{slow}/phases?device=gpu:0").text
+
+
 def test_memory_is_drawn_over_steps_under_its_limit_or_said_to_be_unmeasured(watched, slow):
     page = get(f"{watched}/phases")
     assert values(page, "host-memory") == [8 * GIB + step % 5 * 2**20 for step in range(200)]

@@ -1,12 +1,11 @@
 """What a step's time goes to, over steps and across workers; and memory over steps."""
 
 from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from collector.analysis.diagnosis.steps.arrays import Values, highest, means
+from collector.analysis.diagnosis.steps.arrays import Mask, Values, highest, means
 from collector.analysis.diagnosis.steps.table import StepTable
 from collector.model.profile import Profile
 from collector.model.units import safe
@@ -36,6 +35,16 @@ _MEMORY = {
 }
 
 
+class WorkerPhases(NamedTuple):
+    """A mean step. Own time and wait are None where the wait is not known."""
+
+    worker: str
+    step_ns: float
+    own_ns: float | None
+    wait_ns: float | None
+    parts: dict[str, float]
+
+
 async def page(answers: Answers, address: Address) -> dict[str, Any]:
     context = await answers.compute(_describe, address.run, address.selector(), STEPS_ONLY)
     sorts = ("worker", "step_ns", "own_ns", "wait_ns")
@@ -48,9 +57,7 @@ def _describe(profile: Profile) -> dict[str, Any]:
     coverage.notes.extend(profile.notes)
     phases = _phases(table)
     colors = _colors(phases)
-    has_phases = ~np.isnan(list(phases.values())).all(axis=0) if phases else np.zeros(table.cells.shape, bool)
-    # Steps that ran with the measuring switched off have only the user's own phases.
-    counts = has_phases & ~(table.vital("unwatched") > 0)
+    counts = _has_phases(table, phases)
     step_ns = np.where(counts, table.step_ns, np.nan)
     phases = {name: np.where(counts, time_ns, np.nan) for name, time_ns in phases.items()}
     return {
@@ -70,6 +77,15 @@ def _phases(table: StepTable) -> dict[str, Values]:
         if vital.startswith(USER_PHASE_PREFIX):
             phases[vital.removeprefix(USER_PHASE_PREFIX).removesuffix("_ns")] = table.vital(vital)
     return {name: time_ns for name, time_ns in phases.items() if (time_ns > 0).any()}
+
+
+def _has_phases(table: StepTable, phases: Mapping[str, Values]) -> Mask:
+    """By worker and column. Steps that ran with the measuring switched off lack some phases, and do not count."""
+    has_any = np.zeros(table.cells.shape, bool)
+    for time_ns in phases.values():
+        has_any |= ~np.isnan(time_ns)
+    is_unwatched = (table.vital("unwatched") > 0) & (table.steps == 1)
+    return has_any & ~is_unwatched
 
 
 def _colors(phases: Mapping[str, Values]) -> dict[str, str]:
@@ -102,7 +118,7 @@ def _over_steps(
     }
 
 
-def _by_worker(table: StepTable, step_ns: Values, phases: Mapping[str, Values]) -> list[SimpleNamespace]:
+def _by_worker(table: StepTable, step_ns: Values, phases: Mapping[str, Values]) -> list[WorkerPhases]:
     if not phases:
         return []
     all_columns = Groups.of(table.first_step, table.last_step, most=1)
@@ -115,7 +131,7 @@ def _by_worker(table: StepTable, step_ns: Values, phases: Mapping[str, Values]) 
     wait_ns = mean_phases.get("wait", np.full(len(table.workers), np.nan))
     parts = _with_rest(mean_step_ns, mean_phases)
     return [
-        SimpleNamespace(
+        WorkerPhases(
             worker=table.workers[row],
             step_ns=mean_step_ns[row],
             wait_ns=None if np.isnan(wait_ns[row]) else wait_ns[row],

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from collector.analysis.diagnosis.steps.peers import peers_of
 from collector.model.history.sample_rows import SampleRows
@@ -86,18 +87,18 @@ def _samples(profile: Profile, serialized_selector: bytes) -> dict[str, dict[str
     in_steps = select(profile, selector, clock.now_ns(), STEPS_ONLY).stack_history
     by_source = {}
     for name, source in _SOURCES.items():
-        rows = in_steps.take(in_steps.source == source)
-        selected = rows.take(np.isin(rows.worker, keys[is_own]))
-        history = profile.stack_history
-        is_before = history.last_step < selected.first_step.min(initial=np.iinfo(np.int64).max)
-        by_source[name] = {
-            "selected": _per_step(profile, selected),
-            "peers": _per_step(profile, rows.take(np.isin(rows.worker, keys[is_peer]))),
-            "before": _per_step(
-                profile, history.take(is_before & (history.source == source) & np.isin(history.worker, keys[is_own]))
-            ),
-        }
+        selected = _rows_of(in_steps, source, keys[is_own])
+        peers = _rows_of(in_steps, source, keys[is_peer])
+        of_all_steps = _rows_of(profile.stack_history, source, keys[is_own])
+        first_step = selected.first_step.min() if len(selected) else 0
+        before = of_all_steps.take(of_all_steps.last_step < first_step)
+        sets = {"selected": selected, "peers": peers, "before": before}
+        by_source[name] = {label: _per_step(profile, rows) for label, rows in sets.items()}
     return by_source
+
+
+def _rows_of(rows: SampleRows, source: SampleSource, worker_keys: NDArray[np.uint64]) -> SampleRows:
+    return rows.take((rows.source == source) & np.isin(rows.worker, worker_keys))
 
 
 def _per_step(profile: Profile, rows: SampleRows) -> Samples:
@@ -105,9 +106,8 @@ def _per_step(profile: Profile, rows: SampleRows) -> Samples:
     windows = zip(rows.worker.tolist(), rows.first_step.tolist(), rows.last_step.tolist(), strict=True)
     for worker, first, last in sorted(set(windows)):
         steps_by_worker[worker].add(first, last)
-    worker_steps = sum(
-        profile.step_numbers.within(*span).size for steps in steps_by_worker.values() for span in steps.spans()
-    )
+    spans = [span for steps in steps_by_worker.values() for span in steps.spans()]
+    worker_steps = sum(profile.step_numbers.within(*span).size for span in spans)
 
     stack_ids, place = np.unique(rows.stack, return_inverse=True)
     times_ns = np.bincount(place, rows.weight_ns, len(stack_ids)) / max(worker_steps, 1)

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 from collector.model.errors import NotFoundError
-from collector.model.selection import matching
 from collector.proto.v1.diagnosis_pb2 import BreakdownRequest, BreakdownResponse, StragglersRequest
 from collector.queries.breakdown import BREAKDOWN
 from collector.queries.stragglers import STRAGGLERS
@@ -16,18 +15,23 @@ from collector.server.web.table import arrange
 
 
 async def page(answers: Answers, address: Address) -> dict[str, Any]:
-    """The selected workers are still compared with all their peers."""
+    """As in the command, the selected workers are each other's peers. If they are too few for that, all workers are."""
     selector = address.selector()
-    scores = await answers.ask(STRAGGLERS, StragglersRequest(run=address.run, selector=without(selector, "workers")))
-    names = [row.worker for row in scores.workers]
-    selected = matching(names, selector.workers, "worker", must_match=bool(names))
+    scores = await answers.ask(STRAGGLERS, StragglersRequest(run=address.run, selector=selector))
+    selected = {row.worker for row in scores.workers}
+    of_all = await answers.ask(STRAGGLERS, StragglersRequest(run=address.run, selector=without(selector, "workers")))
+    is_against_all = of_all.judged and not scores.judged
+    if is_against_all:
+        scores = of_all
+
     rows = [row for row in scores.workers if row.worker in selected]
     sorts = ("", "score", "worker", "excess_ns", "last_step", "cause")
     table = arrange(rows, address, sorts, text=("worker", "cause", "op"), size=25)
     return {
         "table": table,
         "scores": scores,
-        "other_stragglers": sum(row.straggler for row in scores.workers if row.worker not in selected),
+        "is_against_all": is_against_all,
+        "other_stragglers": sum(row.straggler for row in of_all.workers if row.worker not in selected),
         **await breakdown_of(answers, address, [row.worker for row in table.rows]),
     }
 

@@ -78,7 +78,8 @@ function listen(element) {
     clearTimeout(following);
     isSecondClick = event.detail > 1 || event.timeStamp - pressedAt < DOUBLE_CLICK_MS;
     pressedAt = event.timeStamp;
-    if (isSecondClick && zoomText(element)) addEventListener("pointerup", () => setTimeout(zoomTo, 0, element, {}), { once: true });
+    if (!isSecondClick || !zoomText(element)) return;
+    addEventListener("pointerup", () => setTimeout(zoomTo, 0, element, {}), { once: true }); // after Plotly's own handler
   };
   element.addEventListener("mousedown", onPress, { capture: true });
 
