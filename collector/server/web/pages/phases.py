@@ -85,7 +85,8 @@ def _has_phases(table: StepTable, phases: Mapping[str, Values]) -> Mask:
     for time_ns in phases.values():
         has_any |= ~np.isnan(time_ns)
     is_unwatched = (table.vital("unwatched") > 0) & (table.steps == 1)
-    return has_any & ~is_unwatched
+    counts: Mask = has_any & ~is_unwatched
+    return counts
 
 
 def _colors(phases: Mapping[str, Values]) -> dict[str, str]:
