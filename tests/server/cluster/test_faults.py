@@ -47,7 +47,9 @@ def history_notes(fleet, collector):
     last = Selector(first_step=fleet.steps - 5)
     fleet.flush()
     with queries(collector) as client:
-        return list(whole(lambda: client.top(fleet.run, by="worker", selector=last)).coverage.notes)
+        notes = whole(lambda: client.top(fleet.run, by="worker", selector=last)).coverage.notes
+    # The fleet goes on meanwhile, so on a slow machine the first of those steps are no longer among the retained.
+    return [note for note in notes if "events of earlier steps are not retained" not in note]
 
 
 def await_cuts(cluster):
