@@ -87,9 +87,10 @@ def links_of(finding: Finding, address: Address, *, has_ops: bool) -> list[Link]
     # The op's page sets these workers against the others, so it selects all.
     to_op = address.to_op("type", finding.op, steps=own["steps"], mark=workers)
     vital = finding.evidence.vital or ("own_ns" if workers else "step_ns")
+    peers = "other-stages" if finding.kind == "stage" else ""
     only_the_op_shows_it = finding.op and not finding.evidence.vital
     text = "Evidence" if len(workers) == len(finding.workers) else f"Evidence, for the first {len(workers)} workers"
-    links = [Link(text, to_op if only_the_op_shows_it else address.to("vital", **own, name=vital))]
+    links = [Link(text, to_op if only_the_op_shows_it else address.to("vital", **own, name=vital, peers=peers))]
     if finding.op and not only_the_op_shows_it:
         links.append(Link(finding.op, to_op))
 
@@ -98,7 +99,7 @@ def links_of(finding: Finding, address: Address, *, has_ops: bool) -> list[Link]
         against = ""
         if has_before or workers:
             against = "before" if has_before else "peers"
-        links.append(Link("Stack samples", address.to("stacks", **own, against=against)))
+        links.append(Link("Stack samples", address.to("stacks", **own, against=against, peers=peers)))
     if finding.cause in _OF_THE_DEVICE and has_ops:
         links.append(Link("Device time", address.to("device", **own)))
 

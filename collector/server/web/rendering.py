@@ -33,7 +33,7 @@ def _shorten(text: str, width: int = 110) -> str:
 
 def _sentence(note: str) -> str:
     first_word, _, _ = note.partition(" ")
-    if first_word.isalpha():  # and not a name such as rank-2
+    if first_word.rstrip(":,").isalpha():  # and not a name such as rank-2
         note = note[:1].upper() + note[1:]
     return note.removesuffix(".") + "."
 

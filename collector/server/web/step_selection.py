@@ -11,6 +11,9 @@ from collector.analysis.diagnosis.steps.table import StepTable
 from collector.model.profile import Profile
 from collector.model.selection import matching
 
+PEERS = ("same-stage", "other-stages")
+"""With whom the selected workers are compared. An address has room for only some workers of a large stage."""
+
 
 @dataclass(frozen=True)
 class SelectedRows:
@@ -30,10 +33,10 @@ class SelectedRows:
         return [name for name, selected in zip(self.table.workers, self.mask, strict=True) if selected]
 
 
-def peers_among(peers: Peers, selected: Mask) -> Mask:
-    """The other workers of the same stages. If the selection holds whole stages, all other workers."""
+def peers_among(peers: Peers, selected: Mask, which: str) -> Mask:
+    """`which` is one of `PEERS`. Where the selection holds whole stages, it is always the other stages."""
     in_same_stage = np.zeros_like(selected)
     for members in peers.sets:
         in_same_stage[members] = selected[members].any()
     others = in_same_stage & ~selected
-    return others if others.any() else ~selected
+    return others if which == "same-stage" and others.any() else ~in_same_stage

@@ -62,6 +62,15 @@ def test_evidence_has_the_findings_workers_steps_and_figures(shared_daemon, watc
     assert findings.follow("Stack samples").rows()[0][::4] == [finding["line"], "+40.0 ms"]
 
 
+def test_evidence_of_a_stage_that_an_address_cannot_hold_is_still_against_the_other_stages(shared_daemon, run):
+    workers = [f"{'long-' * 40}{rank}" for rank in range(20)]
+    send_watched(shared_daemon, run, workers, range(60), stages=2)
+    findings = get(f"{shared_daemon.http}/runs/{run}").section("findings")
+    others, stage = findings.follow("Evidence, for the first 7 workers").chart("vital-history")["series"]
+    assert stage["values"][-1] - others["values"][-1] == 10 * MS
+    assert findings.follow("Stack samples").rows()[0][::4] == ["/src/model.py:21:forward", "+10.0 ms"]
+
+
 def test_an_ended_finding_is_marked_on_the_step_chart_and_its_evidence_ends_with_it(shared_daemon, run):
     send_watched(shared_daemon, run, ranks(4), range(300), slow="rank-1", during=range(100, 180))
     page = get(f"{shared_daemon.http}/runs/{run}")

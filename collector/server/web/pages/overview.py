@@ -49,7 +49,9 @@ async def page(answers: Answers, address: Address) -> dict[str, Any]:
         _steps, address.run, without(selector, "workers"), STEPS_ONLY, tuple(selector.workers)
     )
     diagnosis = await diagnose(answers, address, steps.workers)
-    at_fault = [name for finding in diagnosis.inside if not finding.HasField("until_step") for name in finding.workers]
+    # A stage's workers would crowd out the slowest ones, and no single one of them is at fault.
+    of_workers = [one for one in diagnosis.inside if one.kind != "stage" and not one.HasField("until_step")]
+    at_fault = [name for finding in of_workers for name in finding.workers]
     ranked = _ranked(steps, at_fault)
     in_breakdown = _slowest_and_typical(ranked)
     return {

@@ -24,7 +24,7 @@ from collector.server.web.absence import NO_SAMPLES, STEPS_ONLY
 from collector.server.web.address import Address
 from collector.server.web.answers import Answers
 from collector.server.web.charts.flame import Layout, Tree, check_focus, frame_labels
-from collector.server.web.step_selection import peers_among
+from collector.server.web.step_selection import PEERS, peers_among
 from collector.server.web.table import arrange
 
 _SOURCES = {"steps": SampleSource.STEPS, "loader": SampleSource.LOADER}
@@ -52,7 +52,9 @@ async def page(answers: Answers, address: Address) -> dict[str, Any]:
     against = address.choice("against", ("none", "peers", "before"))
     source = address.choice("source", tuple(_SOURCES))
     selector = address.selector().SerializeToString()
-    by_source = await answers.compute(_samples, address.run, Selector(), STEPS_ONLY | Tier.STACKS, selector)
+    which_peers = address.choice("peers", PEERS)
+    needs = STEPS_ONLY | Tier.STACKS
+    by_source = await answers.compute(_samples, address.run, Selector(), needs, selector, which_peers)
     selected = by_source[source]["selected"]
     reference = by_source[source].get(against)
     if reference and not reference.per_step_ns:
@@ -74,13 +76,13 @@ async def page(answers: Answers, address: Address) -> dict[str, Any]:
     }
 
 
-def _samples(profile: Profile, serialized_selector: bytes) -> dict[str, dict[str, Samples]]:
+def _samples(profile: Profile, serialized_selector: bytes, which_peers: str) -> dict[str, dict[str, Samples]]:
     """By source, and then "selected", "peers" and "before"."""
     selector = Selector.FromString(serialized_selector)
     names = sorted(profile.workers)
     own = matching(names, selector.workers, "worker")
     is_own = np.array([name in own for name in names], bool)
-    is_peer = peers_among(peers_of([profile.workers[name].info for name in names]), is_own)
+    is_peer = peers_among(peers_of([profile.workers[name].info for name in names]), is_own, which_peers)
     keys = np.array([worker_key(name) for name in names], np.uint64)
 
     selector.ClearField("workers")

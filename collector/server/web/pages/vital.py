@@ -25,7 +25,7 @@ from collector.server.web.answers import Answers
 from collector.server.web.charts import lines
 from collector.server.web.charts.bars import bars
 from collector.server.web.charts.thinning import coverage_of
-from collector.server.web.step_selection import SelectedRows, peers_among
+from collector.server.web.step_selection import PEERS, SelectedRows, peers_among
 
 _LEAST_CONTEXT_COLUMNS = 30
 _DERIVED = {"step_ns": "A step with the gap before it.", "own_ns": "A step less its wait for other workers."}
@@ -43,11 +43,12 @@ class Figure(NamedTuple):
 
 async def page(answers: Answers, address: Address) -> dict[str, Any]:
     name = address.get("name") or "step_ns"
+    which_peers = address.choice("peers", PEERS)
     selector = address.selector().SerializeToString()
-    return await answers.compute(_describe, address.run, Selector(), STEPS_ONLY, name, selector)
+    return await answers.compute(_describe, address.run, Selector(), STEPS_ONLY, name, selector, which_peers)
 
 
-def _describe(profile: Profile, name: str, serialized_selector: bytes) -> dict[str, Any]:
+def _describe(profile: Profile, name: str, serialized_selector: bytes, which_peers: str) -> dict[str, Any]:
     selector = Selector.FromString(serialized_selector)
     rows = SelectedRows.of(profile, selector.workers)
     table = rows.table
@@ -62,9 +63,11 @@ def _describe(profile: Profile, name: str, serialized_selector: bytes) -> dict[s
     shown = _with_context(inside)
     before = shown & (table.last_step < covered.first_step)
 
-    own, peers = rows.mask, peers_among(table.peers, rows.mask)
+    own, peers = rows.mask, peers_among(table.peers, rows.mask, which_peers)
     own_label = _label(rows.workers()) if selector.workers else "all workers"
     peers_label = "their peers" if own.sum() > 1 else "its peers"
+    if which_peers == "other-stages":
+        peers_label = "the other stages"
     compared = {
         own_label: values[own][:, inside],
         peers_label: values[peers][:, inside],
