@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.analysis.diagnosis.live_runs import LiveRun
+from tests.analysis.diagnosis.live_runs import ALL, RUNQUEUE, TRANSFER, LiveRun
 
 
 @pytest.mark.parametrize(
@@ -18,3 +18,9 @@ def test_stays_quiet_with_warm_up_logging_and_evaluation(workers, stages, noise,
 
 def test_old_steps_in_windows_raise_nothing():
     assert LiveRun(16, 1500).with_routine().crowded().findings(budget=3000) == []
+
+
+@pytest.mark.parametrize(("activity", "workers"), [(TRANSFER, ALL), (RUNQUEUE, 1)])
+def test_threads_that_starve_for_a_while_on_an_overloaded_machine_raise_nothing(activity, workers):
+    run = LiveRun(4, 200).add(RUNQUEUE, 40).add(activity, 65, workers=workers, steps=slice(140, None))
+    assert run.findings() == []

@@ -37,7 +37,8 @@ def is_crowding(job: Job, rise: Rise) -> bool:
     pace = job.pace
     rise_ns = rise.of(pace.balanced_ns)
     queued_before_ns, queued_ns = rise.levels(pace.runqueue_ns)
-    if not queued_ns - queued_before_ns >= _CROWDED_PART * rise_ns:
+    is_busier = queued_ns - queued_before_ns >= _CROWDED_PART * rise_ns
+    if not is_busier and not pace.table.is_overloaded:
         return False
 
     more_work_ns = rise.of(pace.work_ns)

@@ -136,7 +136,8 @@ def _is_passing_load(table: StepTable, fault: _Fault) -> bool:
     """Where all workers wait for a CPU, one of them often waits somewhat longer for a while."""
     evidence = fault.why.evidence
     is_brief = table.steps[fault.spell.span.columns].sum() < _LASTING_STEPS
-    return bool(fault.why.cause is Cause.CONTENTION and is_brief and evidence.value < _FAR_LONGER * evidence.usual)
+    stands_out = evidence.value >= _FAR_LONGER * evidence.usual and not table.is_overloaded
+    return bool(fault.why.cause is Cause.CONTENTION and is_brief and not stands_out)
 
 
 def _joined(faults: Sequence[_Fault]) -> list[_Fault]:

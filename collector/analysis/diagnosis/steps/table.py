@@ -29,6 +29,7 @@ PLANNED_PHASES = ("checkpoint", "evaluation", "compile")
 
 _MAX_CELLS = 2_000_000  # beyond which the oldest columns are left out
 _RECENT_COLUMNS = 200
+_OVERLOADED = 0.2
 _USUAL_COLUMNS = 15
 _ABSENT = -1
 
@@ -173,6 +174,11 @@ class StepTable:
         """The part of a step that most workers spend waiting for a CPU, at the busier times."""
         parts = low_medians(self.runqueue_ns, axis=0) / self.usual_ns
         return float(np.quantile(np.nan_to_num(parts), 0.75)) if len(self) else 0.0
+
+    @property
+    def is_overloaded(self) -> bool:
+        """Whether the machine is so crowded that threads starve for long spells."""
+        return self.crowding > _OVERLOADED
 
     @cached_property
     def near_profiled(self) -> Mask:
