@@ -221,6 +221,7 @@ class TorchAdapter:
         self._mode = Mode.CLOSED
         atexit.unregister(self._close_at_exit)
         self._refresh_peers()
+        self._peers.close()
         self._leave_implicit(error)
         self._recorder.stop_here()
         self._watch.end_step()

@@ -20,6 +20,7 @@ class Peers:
         self._rank: int | None = None
         self._groups: tuple[ProcessGroup, ...] = ()
         self._seen: tuple[int, ...] = ()
+        self._is_closed = False
 
     def refresh(self) -> bool:
         """Call on the thread that runs the steps. Returns whether the groups have changed."""
@@ -34,12 +35,16 @@ class Peers:
         self._groups = tuple(_described(group, name) for group, name in list(names.items()))
         return True
 
+    def close(self) -> None:
+        """The client's next adapter answers from now on."""
+        self._is_closed = True
+
     def describe(self, info: WorkerInfo) -> WorkerInfo:
         return info if self._rank is None else replace(info, rank=self._rank, groups=self._groups)
 
     def progress(self) -> list[GroupProgress]:
         """For a pulse, on the monitor's thread."""
-        if not self._groups or not groups.is_distributed():
+        if self._is_closed or not self._groups or not groups.is_distributed():
             return []
         with graphs.unless_capturing() as is_safe:  # NCCL's recorder asks the GPU which collectives have ended
             dumps = private.flight_records() if is_safe else []

@@ -1,6 +1,6 @@
 """Jobs on a torch that is not as it was built: one lacks private names, and one pretends to have a GPU. See cases.py.
 
-They make their adapter themselves, after the change.
+They make their adapter themselves, after the change and after their model.
 """
 
 import os
@@ -38,6 +38,32 @@ def with_another_module_call():
     original = nn.Module.__call__
     nn.Module.__call__ = lambda self, *args: original(self, *args)
     train(nn.Linear(4, 4), 6)
+
+
+class Accumulating(torch.optim.Optimizer):
+    """As Accelerate's: it never calls `Optimizer.__init__`, and updates on every second call."""
+
+    def __init__(self, inner):
+        self.inner, self.calls = inner, 0
+
+    def step(self):
+        self.calls += 1
+        if self.calls % 2 == 0:
+            self.inner.step()
+
+
+@cases.ranks(2)
+def attached_last():
+    from collector import TorchAdapter
+
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 4))
+    inner = torch.optim.SGD(model.parameters(), lr=0.1)
+    torch.optim.lr_scheduler.StepLR(inner, 1)  # it replaces `step` on the optimizer itself
+    optimizer = Accumulating(inner)
+    with Client(run="attached_last") as client, TorchAdapter(client):
+        for _ in range(6):
+            model(torch.ones(2, 4)).sum().backward()
+            optimizer.step()
 
 
 class Gpu:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import Counter
 
 import cases
@@ -126,7 +127,7 @@ def recompiling():
 
 
 def decode_slowly():
-    pause(100)
+    time.sleep(0.1)
 
 
 class SlowInWorker(Dataset):

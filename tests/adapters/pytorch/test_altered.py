@@ -18,7 +18,7 @@ LOSSES["with_another_module_call"] = "forward"
 @pytest.fixture(scope="module")
 def errors(python, daemon, folder):
     env = environment(JOB_ENVIRONMENT | {"OPCOLLECTOR_SERVER": daemon.address})
-    command = [python, JOBS, folder, *LOSSES, "simulated_gpu", "doctor"]
+    command = [python, JOBS, folder, *LOSSES, "attached_last", "simulated_gpu", "doctor"]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=550)
     assert done.returncode == 0, done.stderr
     return [line for line in done.stderr.splitlines() if line.startswith("opcollector:")]
@@ -36,6 +36,12 @@ def test_a_missing_name_costs_only_its_own_part(errors, daemon, case, lost):
     if lost == "wait":
         has["wait"] = "wait_ns" in steps_of(daemon, case)["rank-0"][1]  # a profiled step has it from its ops
     assert has == {part: part != lost for part in has}
+
+
+def test_an_adapter_finds_the_models_and_optimizers_that_were_made_before_it(errors, daemon):
+    steps = steps_of(daemon, "attached_last")["rank-0"]
+    assert [step["step"] for step in steps] == [0, 1, 2]
+    assert min(step["wait_ns"] for step in steps) > 0
 
 
 def test_device_times_arrive_with_their_own_step_though_the_device_is_behind(errors, daemon):

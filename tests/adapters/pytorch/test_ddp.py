@@ -1,11 +1,15 @@
 """examples/pytorch_ddp.py on four ranks, under `opcollector exec` and torchrun."""
 
+import io
+import math
 import subprocess
 from contextlib import contextmanager
 
 import pytest
 
 from collector import QueryClient
+from collector.formats.tfprof.snapshot import read_snapshot
+from collector.model.lines import line_of
 from collector.model.sampling import draw
 from tests.adapters.pytorch.runs import counts_by_step, summary, top, under_exec
 from tests.daemons import ROOT, environment, wait_until
@@ -47,31 +51,27 @@ def test_four_ranks_profile_the_same_steps_and_the_heaviest_op_has_its_function(
     assert rows["gloo:all_reduce"].kind == "collective"
     assert rows["gloo:all_reduce"].count >= 4 * len(sampled)
 
-    def holders(node, function=""):
-        """Each leaf's time, with the innermost function of the example above it."""
-        if node["name"].startswith("pytorch_ddp.py:"):
-            function = node["name"]
-        for child in node.get("children", ()):
-            yield from holders(child, function)
-        if function and not node.get("children"):
-            yield int(node.get("total_exec_micros", 0)), function
-
-    view = daemon.json("view", "code", "ddp", "--max-depth", 100, "--account-type-regexes", "aten::(addmm|mm|relu)")
-    assert "mix_features" in max(holders(view))[1]
+    # By its weights, since on a crowded machine any op may take the longest.
+    out = io.BytesIO()
+    with QueryClient(daemon.address) as queries:
+        queries.export_profile("ddp", out)
+    products = [op for part in read_snapshot(out.getvalue(), worker="") for op in part.ops if op.type == "aten::addmm"]
+    heaviest = max(products, key=lambda op: math.prod(op.input_shapes[-1].dims))
+    assert line_of(heaviest.stack).endswith(":mix_features")
 
 
 def test_a_fault_injected_halfway_is_diagnosed_while_the_job_runs(start_job, daemon):
     flags = ["--steps", 100_000, "--slow-rank", 2, "--slow-from", 20]
-    with start_job("faulty", *flags, profile_every=1) as job, QueryClient(daemon.address) as queries:
+    with start_job("faulty", *flags, profile_every=3) as job, QueryClient(daemon.address) as queries:
 
-        def diagnosis():
+        def blaming_the_sort():
+            """A crowded machine adds true findings of its own, and hides this one for longer."""
             assert job.poll() is None
             found = summary(daemon, "faulty")
-            return found and found.steps >= 40 and [w for w in queries.stragglers("faulty").workers if w.straggler]
+            findings = queries.diagnose("faulty").findings if found and found.steps >= 40 else []
+            return [finding for finding in findings if finding.op == "aten::sort" and finding.HasField("since_step")]
 
-        wait_until(diagnosis, timeout=500)
-        rows = [row for row in daemon.json("stragglers", "faulty") if row["straggler"]]
-        assert job.poll() is None
-    assert [(row["worker"], row["cause"], row["op"]) for row in rows] == [("rank-2", "op", "aten::sort")]
-    assert rows[0]["line"].endswith(":check_weights")
-    assert abs(rows[0]["since_step"] - 20) <= 2
+        (finding,) = wait_until(blaming_the_sort, timeout=500)
+    assert (finding.kind, finding.workers, finding.cause) == ("straggler", ["rank-2"], "op")
+    assert finding.line.endswith(":check_weights")
+    assert 10 <= finding.since_step <= 30

@@ -57,6 +57,8 @@ def install() -> None:
 def hook_existing() -> None:
     """For the optimizers that were made before `install`."""
     for optimizer in instances(Optimizer):
+        if not _is_torchs_step(type(optimizer).step):
+            continue
         _hook_class(type(optimizer))
         own_step = vars(optimizer).get("step")  # a scheduler's, which bypasses the class
         if own_step is not None and not hasattr(own_step, STEP_FRAME):
@@ -100,8 +102,13 @@ def _unpickled(optimizer: Any, _error: BaseException | None) -> None:
     _hook_class(type(optimizer))
 
 
+def _is_torchs_step(step: Any) -> bool:
+    """`Optimizer.__init__` marks it. A subclass that skips that, as Accelerate's does, may step without an update."""
+    return hasattr(step, "hooked")
+
+
 def _hook_class(kind: Any) -> None:
-    if not hasattr(kind.step, STEP_FRAME):
+    if _is_torchs_step(kind.step) and not hasattr(kind.step, STEP_FRAME):
         kind.step = _hooked(kind.step, stepping)
 
 

@@ -11,8 +11,8 @@ from collector.adapters.pytorch.hooks import modules, waits, watch
 from collector.adapters.pytorch.hooks.wrapping import Finish, shielded, wrap
 
 _SAVERS = (
-    "torch.distributed.checkpoint.state_dict_saver:save",
-    "torch.distributed.checkpoint.state_dict_saver:async_save",
+    "torch.distributed.checkpoint:save",
+    "torch.distributed.checkpoint:async_save",
     "safetensors.torch:save_file",
 )
 
