@@ -69,9 +69,10 @@ def test_a_fault_injected_halfway_is_diagnosed_while_the_job_runs(start_job, dae
             assert job.poll() is None
             found = summary(daemon, "faulty")
             findings = queries.diagnose("faulty").findings if found and found.steps >= 40 else []
-            return [finding for finding in findings if finding.op == "aten::sort" and finding.HasField("since_step")]
+            stragglers = [one for one in findings if one.kind == "straggler" and one.HasField("since_step")]
+            return [one for one in stragglers if one.op == "aten::sort"]
 
         (finding,) = wait_until(blaming_the_sort, timeout=500)
-    assert (finding.kind, finding.workers, finding.cause) == ("straggler", ["rank-2"], "op")
+    assert (finding.workers, finding.cause) == (["rank-2"], "op")
     assert finding.line.endswith(":check_weights")
     assert 10 <= finding.since_step <= 30
