@@ -234,6 +234,17 @@ def test_live_page_keeps_sort_filter_zoom_and_typing(page, shared_daemon, run):
     assert steps_shown(page)[1] >= 29
 
 
+def test_a_filter_that_is_typed_before_the_script_has_loaded_takes_effect(page, slow):
+    held_back = []
+    page.route("**/controls.js", lambda route: held_back.append(route))
+    page.goto(f"{slow}/workers", wait_until="commit")
+    page.get_by_label("Filter workers").fill("rank-3")
+    while not held_back:
+        page.wait_for_timeout(20)
+    held_back[0].continue_()
+    expect(names(page)).to_have_text(["rank-3"])
+
+
 def test_page_waits_for_its_run(page, shared_daemon, run, problems):
     page.goto(f"{shared_daemon.http}/runs/{run}")
     expect(page.locator("#error")).to_contain_text("there is no run")

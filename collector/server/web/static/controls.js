@@ -53,3 +53,7 @@ pause.hidden = false;
 pause.addEventListener("click", () => setPaused(!isPaused()));
 
 start();
+
+// The reader may have typed while the scripts were still loading.
+const filter = document.querySelector("#filter [name=filter]");
+if (filter && filter.value !== filter.defaultValue) submitInPlace(filter.form);
