@@ -71,6 +71,19 @@ def true_slowdown(recording: Recorded) -> float:
     return float(np.mean(times_ns[faulty & is_plain]) / np.median(times_ns[healthy])) - 1
 
 
+def part_to_win(case: Case) -> float:
+    """The part of a fault's time that its fix wins back. Uneven work is fixed by spreading it, not by dropping it."""
+    if case.fault == "leak":
+        return 0.0
+    if case.fault == "stage":
+        # Two micro-batches pay for the long stage. Spread over both stages, each of three slots pays half as much.
+        return 1 - (3 / 2) / 2
+    if case.fault == "uneven":
+        # The work is the square of a uniform number. Its mean is 1/3, and that of the largest of n is n / (n + 2).
+        return 1 - (1 / 3) / (case.ranks / (case.ranks + 2))
+    return 1.0
+
+
 def accused(case: Case) -> set[str]:
     return set() if case.where == "all" else {f"rank-{rank}" for rank in case.at}
 
@@ -90,7 +103,7 @@ def score(recording: Recorded) -> Score:
     if not is_right:
         return Score(case, slowdown, findings, found=False, quick=quick)
 
-    true_share = 0.0 if case.fault == "leak" else slowdown / (1 + slowdown)
+    true_share = part_to_win(case) * slowdown / (1 + slowdown)
     return Score(
         case,
         slowdown,
