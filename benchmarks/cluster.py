@@ -19,8 +19,8 @@ import grpc
 import psutil
 
 from benchmarks.load import made_up_ops, serialized
-from collector.model.events import StepId
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import StepId
 from collector.proto.v1.ingest_pb2 import Ack
 from collector.store.jetstream.connection import connect, with_retries
 from collector.store.jetstream.journal import NatsJournal

@@ -5,9 +5,9 @@ import random
 import numpy as np
 
 from collector.client.transport.connection import open_channel
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Op
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Op
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.ingest_pb2 import Ack
 from collector.wire.batches import cut, encode_op

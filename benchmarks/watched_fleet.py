@@ -16,10 +16,10 @@ import psutil
 
 from benchmarks.load import step_with_vitals
 from benchmarks.peers import Spent, new_daemon
-from collector.model.ops import Frame
 from collector.model.recording import Recording
-from collector.model.stacks import StackSamples, nodes_of
-from collector.model.worker_info import ProcessGroup, WorkerInfo
+from collector.model.tracing.ops import Frame
+from collector.model.watching.stacks import StackSamples, nodes_of
+from collector.model.watching.worker_info import ProcessGroup, WorkerInfo
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.ingest_pb2 import Ack
 from collector.wire.batches import cut

@@ -2,9 +2,9 @@
 
 import grpc
 
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Op
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Op
 from collector.proto.v1.ingest_pb2_grpc import IngestStub
 from collector.wire.batches import cut
 

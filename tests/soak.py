@@ -20,11 +20,11 @@ import grpc
 
 from collector import Client, QueryClient, Selector
 from collector.client.transport.connection import open_channel
-from collector.model.events import StepId
-from collector.model.ops import Frame, Op
 from collector.model.recording import Recording, Step
-from collector.model.stacks import StackSamples, nodes_of
 from collector.model.tiers import Tier
+from collector.model.tracing.events import StepId
+from collector.model.tracing.ops import Frame, Op
+from collector.model.watching.stacks import StackSamples, nodes_of
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest
 from collector.proto.v1.ingest_pb2_grpc import IngestStub
 from collector.proto.v1.tfprof_pb2 import ProfileProto

@@ -16,8 +16,8 @@ from collector.model.history.sample_rows import join_samples
 from collector.model.history.steps import StepRows, merge_steps, worker_key
 from collector.model.history.vital_columns import VitalColumn
 from collector.model.profile import Profile
-from collector.model.vitals import Summary
-from collector.model.worker_info import ProcessGroup
+from collector.model.watching.vitals import Summary
+from collector.model.watching.worker_info import ProcessGroup
 
 _NEARBY_STEPS = 10
 _SPECIAL_VITALS = ("unwatched", "evaluation_ns", "checkpoint_ns")

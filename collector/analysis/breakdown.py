@@ -19,10 +19,10 @@ from collector.analysis.device_time.spans import (
     stretch_spans,
     times_of,
 )
-from collector.model.intervals import Times, covered_ns, uncovered, union
-from collector.model.ops import Kind
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.recording import is_accelerator
+from collector.model.tracing.intervals import Times, covered_ns, uncovered, union
+from collector.model.tracing.ops import Kind
 from collector.proto.v1.diagnosis_pb2 import BreakdownResponse, BreakdownRow, IdleLine
 
 _HOST = ""

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from collector.model.history.steps import StepRows
 from collector.model.profile import LIVE_NS, Profile, StepCounts
-from collector.model.run_settings import RunSettings
-from collector.model.sampling import rate_at
+from collector.model.settings.run_settings import RunSettings
+from collector.model.settings.sampling import rate_at
 
 _LEAD_NS = 3 * 10**9  # a worker sends each second, and learns of the plan from the reply
 _SPARE_STEPS = 2

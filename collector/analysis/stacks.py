@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collector.model.lines import own_frame
-from collector.model.ops import Frame
 from collector.model.profile import Profile, Worker
-from collector.model.pulses import Pulse
-from collector.model.stacks import UNKNOWN_FRAME, SampleSource
 from collector.model.text import natural_order
+from collector.model.tracing.ops import Frame
+from collector.model.watching.lines import own_frame
+from collector.model.watching.pulses import Pulse
+from collector.model.watching.stacks import UNKNOWN_FRAME, SampleSource
 from collector.proto.v1.stacks_pb2 import LineRow, StackGroup
 
 _LARGEST = 2**63 - 1

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from collector.model.errors import InputError
-from collector.model.ops import Op
 from collector.model.profile import Core, Profile
 from collector.model.recording import is_accelerator
 from collector.model.selection import ALL
-from collector.model.totals import contains, merge_totals
+from collector.model.tracing.ops import Op
+from collector.model.tracing.totals import contains, merge_totals
 from collector.proto.v1.query_pb2 import TopRequest, TopResponse, TopRow, TopSide
 
 _LARGEST = 2**64 - 1

@@ -90,5 +90,5 @@ def _add_commands(app: "typer.Typer", names: Sequence[str]) -> None:
 
             app.add_typer(command_of(name, find_query(name)))
         elif module not in added_modules:
-            app.add_typer(import_module(f"collector.cli.{module}").app)
+            app.add_typer(import_module(f"collector.cli.commands.{module}").app)
             added_modules.add(module)

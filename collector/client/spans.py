@@ -10,7 +10,7 @@ from collector.client.clock import now_ns
 from collector.client.meter.meter import Meter
 from collector.client.step_counter import StepCounter
 from collector.client.transport.entries import Entry, RawStack, TimedOp
-from collector.model.events import StepId
+from collector.model.tracing.events import StepId
 
 _MAX_FRAMES = 64
 

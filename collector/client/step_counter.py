@@ -2,7 +2,7 @@
 
 import threading
 
-from collector.model.events import StepId
+from collector.model.tracing.events import StepId
 
 
 class StepCounter:

@@ -27,12 +27,12 @@ from collector.client.transport.rescuer import Rescuer
 from collector.client.transport.sender import keep_grpc_loaded
 from collector.client.transport.uplink import Uplink
 from collector.model.errors import InputError
-from collector.model.events import StepId
-from collector.model.ops import Kind
 from collector.model.recording import Recording, Step
-from collector.model.run_settings import RunSettings
-from collector.model.sampling import is_profiled
-from collector.model.vitals import count_vital, phase_vital
+from collector.model.settings.run_settings import RunSettings
+from collector.model.settings.sampling import is_profiled
+from collector.model.tracing.events import StepId
+from collector.model.tracing.ops import Kind
+from collector.model.watching.vitals import count_vital, phase_vital
 from collector.model.xprof.combiner import as_op_metrics_db
 from collector.proto.v1.op_metrics_pb2 import OpMetricsDb
 from collector.wire.validation import check_label, check_run_name

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.model.ops import Kind
+from collector.model.tracing.ops import Kind
 
 OVERFLOW = ""
 """The key of the op types, and of the workers, that have no series of their own. No real one has an empty name."""

@@ -10,10 +10,10 @@ from collector.fold.folding import add_contents
 from collector.fold.recent import Recent
 from collector.fold.run_state import Bounds, RunState
 from collector.fold.step_buffer import Origin
-from collector.model.events import StepId
 from collector.model.finding_log import FindingLog
-from collector.model.ops import Op, shared_stack
 from collector.model.recording import Recording
+from collector.model.tracing.events import StepId
+from collector.model.tracing.ops import Op, shared_stack
 from collector.proto.v1.batch_pb2 import Batch, Sequence
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
 from collector.proto.v1.journal_pb2 import ClockChange, Deletion, Presence, Record

@@ -12,8 +12,8 @@ from collector.fold.run_state import Bounds, RunState
 from collector.fold.step_buffer import NewRows, Origin
 from collector.fold.worker_state import WorkerState
 from collector.model.history.op_vitals import exposed_ns, names_for
-from collector.model.ops import Kind
-from collector.model.totals import Totals, TotalsRows, merge_totals
+from collector.model.tracing.ops import Kind
+from collector.model.tracing.totals import Totals, TotalsRows, merge_totals
 from collector.wire.contents import Contents
 from collector.wire.event_groups import EventGroup
 from collector.wire.limits import MAX_DURATION_NS

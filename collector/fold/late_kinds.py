@@ -7,15 +7,15 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.model.events import EventBatch
 from collector.model.history.op_vitals import DEVICE, PREFIX, exposed_ns, names_for, op_vital
 from collector.model.history.steps import StepRows, worker_key
 from collector.model.history.vital_columns import VitalColumn
-from collector.model.ops import Kind, Op
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.ranges import Ranges
-from collector.model.totals import Totals
-from collector.model.vitals import Summary
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.ops import Kind, Op
+from collector.model.tracing.totals import Totals
+from collector.model.watching.vitals import Summary
 
 _NOTE = "ops changed their kind after some steps' events were gone, so those steps are not judged by their ops"
 _UNDEFINED = len(Kind)

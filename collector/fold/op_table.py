@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.model.events import EventBatch
-from collector.model.ops import OTHER, Op, overflow_name
 from collector.model.ranges import Ranges
-from collector.model.totals import contains, same_ids, union
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.ops import OTHER, Op, overflow_name
+from collector.model.tracing.totals import contains, same_ids, union
 
 UNDEFINED = -1
 _MAX_OUTDATED_RANGES = 64

@@ -9,8 +9,8 @@ from collector.model.history.op_windows import OpWindow
 from collector.model.history.sample_rows import SampleRows
 from collector.model.history.steps import worker_key
 from collector.model.profile import WorkerEvents
-from collector.model.stacks import StackSamples
-from collector.model.totals import TotalsRows, merge_totals
+from collector.model.tracing.totals import TotalsRows, merge_totals
+from collector.model.watching.stacks import StackSamples
 from collector.wire.event_groups import EventGroup
 
 _ALL = 2**62

@@ -9,13 +9,13 @@ from collector.fold.counters import Counters, SeriesBudget
 from collector.fold.op_table import UNDEFINED, OpTable
 from collector.fold.worker_state import WorkerState
 from collector.model.finding_log import FindingLog
-from collector.model.ops import OTHER, Op
 from collector.model.profile import Profile
 from collector.model.ranges import Ranges
-from collector.model.run_settings import RunSettings
-from collector.model.stacks import StackNode
-from collector.model.totals import Totals, contains
-from collector.model.vitals import Summary
+from collector.model.settings.run_settings import RunSettings
+from collector.model.tracing.ops import OTHER, Op
+from collector.model.tracing.totals import Totals, contains
+from collector.model.watching.stacks import StackNode
+from collector.model.watching.vitals import Summary
 from collector.model.xprof import op_metrics
 from collector.proto.v1.op_metrics_pb2 import OpMetricsDb
 from collector.wire.limits import MAX_STACK_NODES, MAX_VITALS

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.model.history.steps import NOT_STARTED, StepRows, merge_steps, worker_key
-from collector.model.vitals import Summary
+from collector.model.watching.vitals import Summary
 from collector.wire.limits import MAX_DURATION_NS
 
 _MOST_WAITING_ROWS = 4096  # as Python's objects they take many times the room

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.model.profile import Death, StepCounts, Worker
-from collector.model.pulses import Pulse
 from collector.model.ranges import Ranges
 from collector.model.recording import CoreSpec
-from collector.model.totals import Totals, contains, same_ids, union
-from collector.model.worker_info import WorkerInfo
+from collector.model.tracing.totals import Totals, contains, same_ids, union
+from collector.model.watching.pulses import Pulse
+from collector.model.watching.worker_info import WorkerInfo
 from collector.proto.v1.batch_pb2 import Idle, Sequence
 from collector.proto.v1.journal_pb2 import Presence
 from collector.wire.event_groups import EventGroup

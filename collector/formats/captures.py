@@ -9,7 +9,7 @@ import numpy as np
 
 from collector.formats.file_types import TraceFile
 from collector.formats.parts import Capture, Part
-from collector.model.events import StepId
+from collector.model.tracing.events import StepId
 from collector.wire.limits import MAX_LABEL_LENGTH
 
 _SAMPLE = 64  # of a capture's fingerprints; a merged trace that has these has the capture

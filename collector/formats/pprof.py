@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.formats.proto_columns import Bytes, constant, joined, nested, varints
-from collector.model.ops import Frame
+from collector.model.tracing.ops import Frame
 from collector.proto.v1.pprof_pb2 import PprofProfile
 from collector.proto.v1.tfprof_pb2 import MultiGraphNodeProto
 

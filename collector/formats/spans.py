@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from collector.formats.bad_times import clock_shift, cut_overruns, find_strays, is_possible, other_clock_warning
 from collector.formats.step_markers import by_step_and_core, marked_steps, step_at
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Op
 from collector.model.recording import Recording, Step, is_accelerator
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Op
 
 
 @dataclass(slots=True)

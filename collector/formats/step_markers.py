@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.model.events import StepId
 from collector.model.recording import Step
+from collector.model.tracing.events import StepId
 
 
 def marked_steps(markers: Iterable[tuple[int, int, int]]) -> list[Step]:

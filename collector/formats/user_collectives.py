@@ -5,8 +5,8 @@ import os
 import re
 from dataclasses import replace
 
-from collector.model.ops import Kind, Op
 from collector.model.recording import Recording, is_accelerator
+from collector.model.tracing.ops import Kind, Op
 from collector.model.xprof.kinds import kind_of_row, state_kind
 from collector.proto.v1.op_metrics_pb2 import OpMetricsDb
 

@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
-from collector.model.events import EventBatch
 from collector.model.finding_log import FindingLog
 from collector.model.history.op_windows import OpWindow, merge_windows
 from collector.model.history.sample_rows import SampleRows, join_samples
 from collector.model.history.steps import StepRows, merge_steps, worker_key
-from collector.model.ops import Frame, Op, undefined
-from collector.model.pulses import Pulse
 from collector.model.ranges import Ranges, union_of
 from collector.model.recording import CoreSpec
-from collector.model.stacks import StackNode, frames_of
-from collector.model.totals import Totals, merge_totals
-from collector.model.worker_info import WorkerInfo
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.ops import Frame, Op, undefined
+from collector.model.tracing.totals import Totals, merge_totals
+from collector.model.watching.pulses import Pulse
+from collector.model.watching.stacks import StackNode, frames_of
+from collector.model.watching.worker_info import WorkerInfo
 from collector.proto.v1.query_pb2 import Coverage
 
 K = TypeVar("K")

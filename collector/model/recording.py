@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Op
-from collector.model.pulses import Pulse
-from collector.model.stacks import StackNode, StackSamples
-from collector.model.vitals import Summary
-from collector.model.worker_info import WorkerInfo
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Op
+from collector.model.watching.pulses import Pulse
+from collector.model.watching.stacks import StackNode, StackSamples
+from collector.model.watching.vitals import Summary
+from collector.model.watching.worker_info import WorkerInfo
 from collector.proto.v1.op_metrics_pb2 import OpMetricsDb
 
 _ACCELERATOR = re.compile(r"stream:|/memcpy|^(?!cpu:|host:|device:)[a-z]+:\d+$", re.IGNORECASE)

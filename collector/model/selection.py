@@ -13,11 +13,11 @@ from collector.model.errors import InputError, NotFoundError
 from collector.model.history.op_windows import OpWindow
 from collector.model.history.steps import StepRows, worker_key
 from collector.model.profile import Death, Profile, StepCounts, Worker, WorkerEvents
-from collector.model.pulses import Pulse
 from collector.model.ranges import Ranges, union_of
-from collector.model.shapes import with_shapes_of
 from collector.model.tiers import Tier
-from collector.model.totals import Totals, merge_totals
+from collector.model.tracing.shapes import with_shapes_of
+from collector.model.tracing.totals import Totals, merge_totals
+from collector.model.watching.pulses import Pulse
 from collector.proto.v1.query_pb2 import Coverage, Selector
 
 ALL = "(all)"

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Protocol
 
-from collector.model.patience import Patience
 from collector.model.profile import Profile, WorkerEvents
-from collector.model.run_settings import RunSettings
 from collector.model.selection import select, tiers_to_load
+from collector.model.settings.patience import Patience
+from collector.model.settings.run_settings import RunSettings
 from collector.model.tiers import Tier
 from collector.proto.v1.query_pb2 import Selector
 from collector.queries.query import Query, Request, Response, Selection

@@ -6,7 +6,7 @@ from collector.analysis.steps import list_steps
 from collector.model.profile import Profile
 from collector.model.tiers import Tier
 from collector.model.units import duration, size
-from collector.model.vitals import COUNT_PREFIX, PHASES, USER_PHASE_PREFIX, phase_vital
+from collector.model.watching.vitals import COUNT_PREFIX, PHASES, USER_PHASE_PREFIX, phase_vital
 from collector.present.figures import number
 from collector.present.rows import Row, row_of
 from collector.present.table import Column

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from collector.model.patience import Patience
 from collector.model.profile import Profile
-from collector.model.run_settings import RunSettings
+from collector.model.settings.patience import Patience
+from collector.model.settings.run_settings import RunSettings
 from collector.model.tiers import Tier
 from collector.proto.v1.query_pb2 import Selector
 from collector.queries.runner import Source

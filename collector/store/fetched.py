@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from collector.model.events import EventBatch
 from collector.model.history.op_windows import OpWindow
 from collector.model.history.sample_rows import SampleRows, join_samples
 from collector.model.history.steps import StepRows, merge_steps
 from collector.model.profile import WorkerEvents, in_order
+from collector.model.tracing.events import EventBatch
 from collector.store.errors import DamagedError
 from collector.store.packing import unpack
 

@@ -20,10 +20,10 @@ from collector.fold.run_state import RunState
 from collector.model.history.op_vitals import DEVICE, HOST, op_vital
 from collector.model.history.steps import StepRows
 from collector.model.history.vital_columns import VitalColumn
-from collector.model.ops import Kind
 from collector.model.profile import StepCounts
 from collector.model.ranges import Ranges
-from collector.model.vitals import Summary
+from collector.model.tracing.ops import Kind
+from collector.model.watching.vitals import Summary
 from collector.store.errors import StorageError
 from collector.store.files import atomic_file
 from collector.store.packing import stored_arrays

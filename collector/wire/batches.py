@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.model.errors import InputError, LimitError
-from collector.model.events import EventBatch, MemoryPeak, StepId
-from collector.model.ops import Kind, Op, Shape
 from collector.model.recording import CoreSpec, Recording, Step
+from collector.model.tracing.events import EventBatch, MemoryPeak, StepId
+from collector.model.tracing.ops import Kind, Op, Shape
 from collector.model.xprof import op_metrics
 from collector.proto.v1 import batch_pb2 as pb
 from collector.wire import workers

@@ -1,8 +1,8 @@
 """The unary calls `RecordOneOp` and `StepDone`, in the terms of the model."""
 
-from collector.model.events import StepId
-from collector.model.ops import Op
 from collector.model.recording import Step
+from collector.model.tracing.events import StepId
+from collector.model.tracing.ops import Op
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
 from collector.wire.node_stats import NodeEvent, node_event, node_op
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.model.errors import InputError
-from collector.model.events import EventBatch, StepId
+from collector.model.tracing.events import EventBatch, StepId
 from collector.proto.v1 import batch_pb2 as pb
 from collector.wire.batches import COLUMN_NAMES, decode_events, decode_op_ids
 

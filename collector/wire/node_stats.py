@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from collector.model.collectives import is_collective_type
 from collector.model.errors import InputError
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Kind, Op
+from collector.model.tracing.collectives import is_collective_type
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Kind, Op
 from collector.proto.v1.step_stats_pb2 import NodeExecStats
 
 _KINDS = {

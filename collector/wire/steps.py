@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.model.errors import InputError
-from collector.model.events import StepId
 from collector.model.recording import Step
-from collector.model.vitals import Summary, summary_of
+from collector.model.tracing.events import StepId
+from collector.model.watching.vitals import Summary, summary_of
 from collector.proto.v1 import batch_pb2 as pb
 
 _OPTIONAL = {

@@ -10,12 +10,12 @@ import numpy as np
 from google.protobuf.message import Message
 
 from collector.model.errors import InputError, LimitError
-from collector.model.events import StepId
 from collector.model.history import op_vitals
-from collector.model.ops import Op
-from collector.model.pulses import Pulse
 from collector.model.recording import Recording
-from collector.model.totals import largest
+from collector.model.tracing.events import StepId
+from collector.model.tracing.ops import Op
+from collector.model.tracing.totals import largest
+from collector.model.watching.pulses import Pulse
 from collector.model.xprof import op_metrics
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest

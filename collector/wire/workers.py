@@ -5,10 +5,10 @@ from dataclasses import asdict
 from itertools import islice
 
 from collector.model.errors import InputError
-from collector.model.ops import Frame, shared_stack
-from collector.model.pulses import GroupProgress, Pulse, ThreadStack
-from collector.model.stacks import SampleSource, StackNode, StackSamples
-from collector.model.worker_info import Overhead, ProcessGroup, WorkerInfo, shared_group
+from collector.model.tracing.ops import Frame, shared_stack
+from collector.model.watching.pulses import GroupProgress, Pulse, ThreadStack
+from collector.model.watching.stacks import SampleSource, StackNode, StackSamples
+from collector.model.watching.worker_info import Overhead, ProcessGroup, WorkerInfo, shared_group
 from collector.proto.v1 import batch_pb2 as pb
 
 _STACKS_AT_ONCE = 10_000

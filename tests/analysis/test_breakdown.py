@@ -3,9 +3,9 @@ from hypothesis import strategies as st
 
 from collector.analysis.breakdown import break_down
 from collector.fold.builder import profile_of
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Kind, Op
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Kind, Op
 
 OPS = {kind: Op(kind.label, kind=kind) for kind in Kind}
 

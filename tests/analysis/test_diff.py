@@ -5,12 +5,12 @@ from random import Random
 import pytest
 import typer
 
-from collector.cli.diff import Gate, gate
+from collector.cli.commands.diff import Gate, gate
 from collector.fold.builder import profile_of
 from collector.model.errors import InputError
-from collector.model.events import StepId
-from collector.model.ops import Op
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import StepId
+from collector.model.tracing.ops import Op
 from collector.proto.v1.diagnosis_pb2 import DiffRequest, DiffSide
 from collector.proto.v1.query_pb2 import Selector
 from tests.analysis.diagnosis.runs import GAP, HEAD, MS, NORM, run_with, slow

@@ -4,10 +4,10 @@ import pytest
 
 from collector.analysis.sampling_plan import new_rate, step_ahead
 from collector.fold.builder import profile_of
-from collector.model.events import StepId
 from collector.model.recording import Recording, Step
-from collector.model.run_settings import RunSettings
-from collector.model.worker_info import Overhead, WorkerInfo
+from collector.model.settings.run_settings import RunSettings
+from collector.model.tracing.events import StepId
+from collector.model.watching.worker_info import Overhead, WorkerInfo
 
 MS = 10**6
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import typer
 
-from collector.cli.diff import gate
+from collector.cli.commands.diff import gate
 from collector.model.errors import InputError
-from collector.model.ops import Op
+from collector.model.tracing.ops import Op
 from collector.proto.v1.diagnosis_pb2 import DiffResponse, DiffRow
 from collector.proto.v1.query_pb2 import Coverage
 from tests.analysis.diagnosis.runs import recordings, slow

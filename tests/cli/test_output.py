@@ -8,7 +8,7 @@ import sys
 import pytest
 from rich.cells import cell_len
 
-from collector.model.ops import Op
+from collector.model.tracing.ops import Op
 from tests.daemons import COMMAND, environment
 from tests.recordings import send, steps
 

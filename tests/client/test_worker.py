@@ -13,9 +13,9 @@ from collector import Client, NodeExecStats, OpMetricsDb, QueryClient, RunMetada
 from collector.client.identity import default_worker
 from collector.formats.tfprof.snapshot import read_snapshot
 from collector.model.errors import InputError
-from collector.model.events import SUMMED, EventBatch, StepId
-from collector.model.ops import Op
 from collector.model.recording import Recording
+from collector.model.tracing.events import SUMMED, EventBatch, StepId
+from collector.model.tracing.ops import Op
 from collector.proto.v1.graph_pb2 import GraphDef
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest, StepStatus
 from collector.proto.v1.ingest_pb2_grpc import IngestStub

@@ -14,7 +14,7 @@ import urllib.request
 import pytest
 import yaml
 
-from collector.model.ops import Op
+from collector.model.tracing.ops import Op
 from tests.daemons import ROOT, Daemon, wait_until
 from tests.recordings import send, steps
 

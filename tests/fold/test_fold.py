@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from collector.fold.builder import profile_of
 from collector.fold.counters import OVERFLOW
 from collector.fold.fold import Fold, State
-from collector.model.events import EventBatch, StepId
 from collector.model.history.steps import COLUMNS
-from collector.model.ops import OTHER, Frame, Op
 from collector.model.profile import merge_profiles
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import OTHER, Frame, Op
 from collector.proto.v1.batch_pb2 import Sequence
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
 from collector.proto.v1.journal_pb2 import Deletion, FoldLimits, Record

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from collector.fold.fold import Fold
 from collector.model.errors import InputError
-from collector.model.events import EventBatch, StepId
 from collector.model.history.steps import COLUMNS
-from collector.model.ops import Kind, Op
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Kind, Op
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.journal_pb2 import Record
 from collector.wire.contents import Contents

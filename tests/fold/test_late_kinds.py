@@ -6,10 +6,10 @@ import pytest
 
 from collector import QueryClient
 from collector.fold.builder import profile_of
-from collector.model.events import EventBatch, StepId
 from collector.model.history.op_vitals import with_derived_vitals
-from collector.model.ops import Kind, Op
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Kind, Op
 from tests.recordings import send
 
 WORK, REDUCE = Op("work", node=True), Op("reduce", node=True)

@@ -6,9 +6,9 @@ from collector.analysis.views.op_stacks import stack_samples
 from collector.fold.builder import profile_of
 from collector.formats.pprof import pprof_of_code_view, pprof_of_tables
 from collector.model.errors import InputError
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Frame, Op
 from collector.model.recording import Recording
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Frame, Op
 from collector.proto.v1.pprof_pb2 import PprofProfile
 from collector.proto.v1.tfprof_pb2 import MultiGraphNodeProto
 

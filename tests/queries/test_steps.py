@@ -7,9 +7,9 @@ import grpc
 import pytest
 
 from collector import QueryClient, Selector
-from collector.model.events import StepId
 from collector.model.recording import Recording, Step
-from collector.model.vitals import Summary
+from collector.model.tracing.events import StepId
+from collector.model.watching.vitals import Summary
 from collector.proto.v1.ingest_pb2 import StepDoneRequest
 from collector.proto.v1.ingest_pb2_grpc import IngestStub
 from collector.wire.limits import MAX_VITALS

@@ -4,8 +4,8 @@ import asyncio
 import threading
 from contextlib import asynccontextmanager
 
-from collector.model.ops import Op
 from collector.model.tiers import Tier
+from collector.model.tracing.ops import Op
 from collector.proto.v1.journal_pb2 import Record
 from collector.proto.v1.query_pb2 import Selector
 from collector.server.backend import open_local

@@ -16,8 +16,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from collector import Client, QueryClient, Selector
-from collector.model.ops import Op
 from collector.model.recording import CoreSpec, Recording
+from collector.model.tracing.ops import Op
 from collector.proto.v1.ingest_pb2 import StepDoneRequest
 from collector.proto.v1.ingest_pb2_grpc import IngestStub
 from collector.store import backup

@@ -7,7 +7,7 @@ import pytest
 
 from collector.fold.run_state import RunState
 from collector.model.profile import Profile
-from collector.model.run_settings import RunSettings
+from collector.model.settings.run_settings import RunSettings
 from collector.model.tiers import Tier
 from collector.proto.v1.query_pb2 import TopRequest
 from collector.queries.query import Query

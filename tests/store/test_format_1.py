@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from collector import QueryClient, Selector
-from collector.model.ops import Op
+from collector.model.tracing.ops import Op
 from collector.store.archive import Archive
 from collector.store.budgets import Budgets
 from tests.clusters import running_cluster, start_together, whole

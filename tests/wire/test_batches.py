@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collector.model.errors import InputError, LimitError
-from collector.model.events import StepId
-from collector.model.ops import Frame
-from collector.model.pulses import GroupProgress, Pulse, ThreadStack
 from collector.model.recording import Recording, Step
-from collector.model.stacks import SampleSource, StackSamples, frames_of, nodes_of
-from collector.model.worker_info import ProcessGroup, WorkerInfo
+from collector.model.tracing.events import StepId
+from collector.model.tracing.ops import Frame
+from collector.model.watching.pulses import GroupProgress, Pulse, ThreadStack
+from collector.model.watching.stacks import SampleSource, StackSamples, frames_of, nodes_of
+from collector.model.watching.worker_info import ProcessGroup, WorkerInfo
 from collector.proto.v1.batch_pb2 import Batch
 from collector.wire.batches import cut, decode
 from collector.wire.limits import MAX_BATCH_BYTES, MAX_VITALS, Limits

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 from collector import Client, QueryClient
-from collector.model.events import StepId
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import StepId
 from collector.proto.v1.batch_pb2 import Batch
 from collector.wire.batches import decode
 from collector.wire.format_1 import RECORD_BYTES, in_format_1

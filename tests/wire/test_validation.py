@@ -7,9 +7,9 @@ from collector.analysis.runs import summarize
 from collector.analysis.top import top
 from collector.fold.fold import Fold, State
 from collector.model.errors import InputError
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Frame, Op
 from collector.model.recording import CoreSpec, Recording, Step
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Frame, Op
 from collector.proto.v1.ingest_pb2 import RecordOneOpRequest, StepDoneRequest
 from collector.proto.v1.journal_pb2 import Record
 from collector.proto.v1.op_metrics_pb2 import OpMetricsDb

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collector.model.events import EventBatch
-from collector.model.ops import Op
 from collector.model.recording import Recording
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.ops import Op
 
 PROGRAM_TYPE = "XlaProgram"
 

@@ -23,7 +23,7 @@ from collector.adapters.pytorch.peers import Peers
 from collector.adapters.sampled_steps import SampledSteps
 from collector.client.worker import Client
 from collector.model.errors import InputError
-from collector.model.worker_info import WorkerInfo
+from collector.model.watching.worker_info import WorkerInfo
 
 
 class Mode(Enum):

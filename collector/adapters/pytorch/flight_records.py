@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from collector.model.pulses import GroupProgress
-from collector.model.worker_info import ProcessGroup
+from collector.model.watching.pulses import GroupProgress
+from collector.model.watching.worker_info import ProcessGroup
 
 Entry = Mapping[str, Any]
 

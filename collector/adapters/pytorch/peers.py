@@ -9,8 +9,8 @@ import torch
 from collector.adapters.pytorch import private
 from collector.adapters.pytorch.flight_records import progress_by_group
 from collector.adapters.pytorch.hooks import graphs, groups
-from collector.model.pulses import GroupProgress
-from collector.model.worker_info import ProcessGroup, WorkerInfo
+from collector.model.watching.pulses import GroupProgress
+from collector.model.watching.worker_info import ProcessGroup, WorkerInfo
 
 
 class Peers:

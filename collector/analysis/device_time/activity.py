@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from collector.analysis.device_time.op_index import OpIndex
 from collector.analysis.device_time.spans import lane_numbers, times_of
-from collector.model.intervals import NONE, Innermost, Pieces, Rows, Times, sums_by
-from collector.model.ops import Kind, Op
 from collector.model.profile import WorkerEvents
 from collector.model.recording import is_accelerator
+from collector.model.tracing.intervals import NONE, Innermost, Pieces, Rows, Times, sums_by
+from collector.model.tracing.ops import Kind, Op
 
 _FLOW_BITS = 40
 

@@ -13,13 +13,13 @@ import numpy as np
 
 from collector.analysis.device_time.op_index import OpIndex
 from collector.analysis.device_time.spans import by_worker, coverage_of_events, step_numbers
-from collector.model.collective_calls import CollectiveCall, operation_of, parse_call
-from collector.model.events import EventBatch
-from collector.model.intervals import Rows
-from collector.model.ops import Kind
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.recording import is_accelerator
-from collector.model.worker_info import ProcessGroup
+from collector.model.tracing.collective_calls import CollectiveCall, operation_of, parse_call
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.intervals import Rows
+from collector.model.tracing.ops import Kind
+from collector.model.watching.worker_info import ProcessGroup
 from collector.proto.v1.device_time_pb2 import CollectiveRow, CollectivesResponse
 
 _BETWEEN_TWO = ("send", "recv", "send_recv")

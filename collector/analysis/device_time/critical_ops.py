@@ -18,9 +18,9 @@ from collector.analysis.device_time.spans import (
     step_numbers,
 )
 from collector.model.errors import InputError
-from collector.model.events import EventBatch
-from collector.model.intervals import Times, sums_by
 from collector.model.profile import Profile, WorkerEvents
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.intervals import Times, sums_by
 from collector.proto.v1.device_time_pb2 import CriticalPathRequest, CriticalPathResponse
 
 _By = CriticalPathRequest

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from collector.analysis.device_time.activity import Activity
-from collector.model.intervals import NONE, Rows, Times, union
-from collector.model.ops import Kind
+from collector.model.tracing.intervals import NONE, Rows, Times, union
+from collector.model.tracing.ops import Kind
 
 _BACK_TO_BACK_NS = 10_000  # a device op that starts this soon after it could has waited for nothing else
 _SHORTEST_HANDOVER_NS = 50_000  # a thread that pauses for less has not waited for another

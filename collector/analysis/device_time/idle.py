@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from collector.analysis.device_time.activity import Activity
-from collector.model.intervals import NONE, Rows, Times, sums_by
-from collector.model.ops import Kind, Op
+from collector.model.tracing.intervals import NONE, Rows, Times, sums_by
+from collector.model.tracing.ops import Kind, Op
 
 _LAUNCH_LATENCY_NS = 200_000  # at most, from the end of a launch until an idle device starts the op
 _LONGEST_QUEUE_GAP_NS = 30_000  # between two queued ops of one stream; after that the second waits for something

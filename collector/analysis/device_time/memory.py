@@ -9,13 +9,13 @@ import numpy as np
 
 from collector.analysis.device_time.spans import by_worker
 from collector.model.errors import InputError
-from collector.model.events import EventBatch, MemoryPeak
 from collector.model.history.steps import StepRows
-from collector.model.lines import line_of
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.recording import is_accelerator
 from collector.model.selection import matching
 from collector.model.text import natural_order
+from collector.model.tracing.events import EventBatch, MemoryPeak
+from collector.model.watching.lines import line_of
 from collector.proto.v1.device_time_pb2 import AliveMemory, MemoryRequest, MemoryResponse, MemoryRow
 
 MAX_ROWS = 50_000

@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.model.events import EventBatch
-from collector.model.intervals import Rows
-from collector.model.lines import line_of
-from collector.model.ops import Kind, Op
 from collector.model.profile import Profile
-from collector.model.totals import contains, same_ids
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.intervals import Rows
+from collector.model.tracing.ops import Kind, Op
+from collector.model.tracing.totals import contains, same_ids
+from collector.model.watching.lines import line_of
 
 _UNDEFINED = Op("undefined", "undefined")
 # Runtime calls that return only once the device has done what was queued.

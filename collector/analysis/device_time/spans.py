@@ -6,10 +6,10 @@ from itertools import groupby
 
 import numpy as np
 
-from collector.model.events import EventBatch
 from collector.model.history.steps import worker_key
-from collector.model.intervals import Rows, Times
 from collector.model.profile import Profile, WorkerEvents
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.intervals import Rows, Times
 from collector.proto.v1.query_pb2 import Coverage
 
 

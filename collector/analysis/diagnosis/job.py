@@ -6,9 +6,9 @@ from functools import cached_property
 
 from collector.analysis.diagnosis.steps.pace import Pace
 from collector.analysis.diagnosis.steps.table import StepTable
-from collector.model.patience import Patience
 from collector.model.profile import Profile, WorkerEvents
-from collector.model.run_settings import RunSettings
+from collector.model.settings.patience import Patience
+from collector.model.settings.run_settings import RunSettings
 
 
 @dataclass(frozen=True)

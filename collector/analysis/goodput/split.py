@@ -15,8 +15,8 @@ from collector.analysis.diagnosis.steps.replay import slow_worker_wait_ns
 from collector.analysis.diagnosis.steps.table import PLANNED_PHASES, StepTable
 from collector.analysis.goodput.lives import Timeline, longest_timeline, own_numbers, renumbered
 from collector.model.profile import Profile
-from collector.model.vitals import COUNT_PREFIX
-from collector.model.worker_info import Overhead
+from collector.model.watching.vitals import COUNT_PREFIX
+from collector.model.watching.worker_info import Overhead
 
 PARTS = {
     "productive": "steps that moved the job on",

@@ -2,8 +2,8 @@
 
 import re
 
-from collector.model.ops import Kind, Op
 from collector.model.text import shorten
+from collector.model.tracing.ops import Kind, Op
 from collector.proto.v1.reports_pb2 import Rates, ReportRow
 
 _LONGEST_NAME = 60

@@ -11,10 +11,10 @@ from collector.analysis.reports.cycle_report import MIN_CLOCK_RATE_GHZ, format_p
 from collector.analysis.reports.op_cost import OpCost, total_of
 from collector.analysis.reports.utilization import EventsOf, flops_per_second
 from collector.model.errors import InputError
-from collector.model.ops import Kind, Op
 from collector.model.profile import Core, Profile
 from collector.model.recording import is_accelerator
-from collector.model.totals import Totals, merge_totals
+from collector.model.tracing.ops import Kind, Op
+from collector.model.tracing.totals import Totals, merge_totals
 from collector.proto.v1.reports_pb2 import GetReportRequest, GetReportResponse, Rates, ReportRow, ReportSection
 
 _LEAST_RATES = {"clock_ghz": MIN_CLOCK_RATE_GHZ, "peak_flops_per_second": 1, "peak_bytes_per_second": 1}

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from collector.analysis.device_time.spans import StepSpans, by_stream, by_worker, stretch_spans, times_of
-from collector.model.events import EventBatch
 from collector.model.history.steps import worker_key
-from collector.model.intervals import covered_ns
 from collector.model.profile import Core, Profile, WorkerEvents
 from collector.model.text import natural_order
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.intervals import covered_ns
 
 _MOST_WORKERS = 32
 

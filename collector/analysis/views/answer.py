@@ -11,10 +11,10 @@ from collector.analysis.views.op_types import op_chain
 from collector.analysis.views.scope import scope_tree
 from collector.analysis.views.tree import Node, Rules
 from collector.model.errors import InputError, NotFoundError
-from collector.model.ops import Op
 from collector.model.profile import Profile
 from collector.model.selection import ALL, describe
 from collector.model.tfprof.options import MEASURES, Options, options_of
+from collector.model.tracing.ops import Op
 from collector.proto.v1.views_pb2 import ViewRequest, ViewResponse
 
 _TREES: dict[int, Callable[[Sequence[OpFigures], Rules], Node]] = {

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from collector.analysis.views.figures import OpFigures, add_up, joined
 from collector.analysis.views.tree import ROOT_NAME, Node, Rules, bottom_up, keep_shown, roll_up
-from collector.model.ops import Frame
+from collector.model.tracing.ops import Frame
 
 _LONG_FUNCTION_NAME = 20
 

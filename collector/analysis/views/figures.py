@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collector.model.ops import Op
 from collector.model.profile import Core, Profile
 from collector.model.recording import is_accelerator
 from collector.model.tfprof.rules import tfprof_ops
-from collector.model.totals import Totals, merge_totals
+from collector.model.tracing.ops import Op
+from collector.model.tracing.totals import Totals, merge_totals
 
 
 class Figures(NamedTuple):

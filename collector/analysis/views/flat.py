@@ -6,7 +6,7 @@ from itertools import compress
 
 from collector.analysis.views.figures import FIELDS, Figures, OpFigures
 from collector.analysis.views.tree import Node
-from collector.model.ops import Shape
+from collector.model.tracing.ops import Shape
 from collector.proto.v1.tfprof_pb2 import GraphNodeProto, MultiGraphNodeProto
 from collector.proto.v1.views_pb2 import ViewResponse
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from collector.analysis.views.code import stacks
 from collector.analysis.views.figures import OpFigures, op_figures
 from collector.model.errors import InputError
-from collector.model.ops import Frame
 from collector.model.profile import Profile, Worker
-from collector.model.totals import merge_totals
+from collector.model.tracing.ops import Frame
+from collector.model.tracing.totals import merge_totals
 
 _Table = NDArray[np.float64]  # a row for each op
 

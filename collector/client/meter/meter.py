@@ -9,7 +9,7 @@ from collector.client.clock import OwnCost, now_ns
 from collector.client.meter import gc_pauses, host
 from collector.client.meter.late import LateSteps, LateVitals
 from collector.client.meter.phases import PhaseClock
-from collector.model.vitals import phase_vital
+from collector.model.watching.vitals import phase_vital
 from collector.wire.limits import MAX_VITAL_VALUE
 
 _MEASURE_EVERY_NS = 10_000_000  # shorter steps share one full measurement

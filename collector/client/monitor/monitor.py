@@ -17,7 +17,7 @@ from collector.client.notices import warn_once
 from collector.client.transport.entries import Status
 from collector.client.transport.rescuer import Rescuer
 from collector.client.transport.uplink import Uplink
-from collector.model.worker_info import Overhead, WorkerInfo
+from collector.model.watching.worker_info import Overhead, WorkerInfo
 
 _IDLE_INTERVAL_NS = 250_000_000
 _PULSE_CHECK_NS = 250_000_000

@@ -5,7 +5,7 @@ import statistics
 from collections import deque
 
 from collector.client.meter.meter import StepEnd
-from collector.model.worker_info import Overhead
+from collector.model.watching.worker_info import Overhead
 
 _NEIGHBOURS = 4  # on each side of an unwatched step
 _LEAST_COMPARISONS = 10

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from collector.client.clock import now_ns
 from collector.client.meter.meter import Meter
 from collector.client.monitor.frames import RawFrame, all_stacks, plain_frame, sendable, stack_of
-from collector.model.ops import Frame
-from collector.model.pulses import GroupProgress, Pulse, ThreadStack
+from collector.model.tracing.ops import Frame
+from collector.model.watching.pulses import GroupProgress, Pulse, ThreadStack
 from collector.wire.limits import MAX_PULSE_BYTES
 from collector.wire.workers import encode_pulse
 

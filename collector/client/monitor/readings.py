@@ -13,8 +13,8 @@ from collector.client.meter import host
 from collector.client.monitor.frames import sendable
 from collector.client.monitor.nvml import DeviceReader
 from collector.client.notices import warn_once
-from collector.model.pulses import GroupProgress
-from collector.model.worker_info import WorkerInfo
+from collector.model.watching.pulses import GroupProgress
+from collector.model.watching.worker_info import WorkerInfo
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from collector.client.monitor.stack_table import StackTable
 from collector.client.monitor.windows import Windows
 from collector.client.transport.entries import Status
 from collector.client.transport.uplink import Uplink
-from collector.model.stacks import SampleSource
-from collector.model.worker_info import Overhead
+from collector.model.watching.stacks import SampleSource
+from collector.model.watching.worker_info import Overhead
 
 _INTERVAL_NS = 100_000_000
 

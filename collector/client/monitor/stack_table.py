@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from types import CodeType
 
 from collector.client.monitor.frames import PlainFrame, RawFrame, plain_frame
-from collector.model.ops import Frame
-from collector.model.stacks import NO_STACK, StackNode
+from collector.model.tracing.ops import Frame
+from collector.model.watching.stacks import NO_STACK, StackNode
 
 _MAX_NODES = 20_000
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from collector.client.meter.meter import StepEnd
-from collector.model.stacks import SampleSource, StackSamples
+from collector.model.watching.stacks import SampleSource, StackSamples
 
 _STEPS = 10
 _LEAST_NS = 250_000_000  # short steps make a window of more than `_STEPS`

@@ -12,9 +12,9 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from collector.formats.tfprof.run_metadata import read_run_metadata, step_recording
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Op
 from collector.model.recording import Recording
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Op
 from collector.proto.v1 import graph_pb2, step_stats_pb2
 from collector.wire.node_stats import NodeRun, node_run
 

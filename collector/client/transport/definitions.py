@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from collector.model.ops import Op
+from collector.model.tracing.ops import Op
 from collector.proto.v1.batch_pb2 import Batch
 from collector.wire.batches import encode_op
 from collector.wire.limits import Limits

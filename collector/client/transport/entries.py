@@ -6,12 +6,12 @@ from types import CodeType
 from typing import NamedTuple
 
 from collector.client.transport.rescue_file import Ticket
-from collector.model.events import StepId
-from collector.model.ops import Frame, Kind, Op
-from collector.model.pulses import Pulse
 from collector.model.recording import Recording, Step
-from collector.model.stacks import StackNode, StackSamples
-from collector.model.worker_info import WorkerInfo
+from collector.model.tracing.events import StepId
+from collector.model.tracing.ops import Frame, Kind, Op
+from collector.model.watching.pulses import Pulse
+from collector.model.watching.stacks import StackNode, StackSamples
+from collector.model.watching.worker_info import WorkerInfo
 
 NodeEntry = tuple[StepId, str, bytes, bool, str, str, str]
 """The step and the arguments of `record_one_op`, with the stats serialized. A plain tuple is the quickest to make."""

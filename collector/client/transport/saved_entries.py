@@ -6,8 +6,8 @@ from dataclasses import fields
 from typing import Any
 
 from collector.client.transport.entries import Deferred, Entry, SavedCode, Status, StepEntry, TimedOp, plain_frames
-from collector.model.events import StepId
 from collector.model.recording import Step
+from collector.model.tracing.events import StepId
 
 _NODE, _TIMED, _STEP = range(3)
 _step_fields = operator.attrgetter(*(field.name for field in fields(Step) if field.name != "id"))

@@ -14,8 +14,8 @@ from collector.client.notices import warn_once
 from collector.client.transport.connection import Credentials, Route, explain, open_channel
 from collector.client.transport.definitions import Definitions
 from collector.client.transport.outbox import Outbox
-from collector.model.run_settings import RunSettings
-from collector.model.sampling import settings_of
+from collector.model.settings.run_settings import RunSettings
+from collector.model.settings.sampling import settings_of
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.ingest_pb2 import Ack
 from collector.wire.format_1 import in_format_1

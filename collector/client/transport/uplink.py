@@ -23,7 +23,7 @@ from collector.client.transport.packer import Packer
 from collector.client.transport.rescue_file import RescueFile, has_owner
 from collector.client.transport.sender import Sender
 from collector.model.recording import Step
-from collector.model.run_settings import RunSettings
+from collector.model.settings.run_settings import RunSettings
 
 _TICK_SECONDS = 0.5
 _QUIET_TICK_SECONDS = 1.0  # without ops a batch is small, and costs about the same however many steps it holds

@@ -13,9 +13,9 @@ from collector.formats.spans import Span, mend_times, recording_of, subtract_nes
 from collector.formats.step_markers import marked_steps
 from collector.formats.tfprof.run_metadata import read_run_metadata
 from collector.formats.xla.from_chrome import is_xla_trace, read_xla_trace
-from collector.model.collectives import is_collective_kernel, is_collective_type, is_host_collective
-from collector.model.ops import Frame, Kind, Op
 from collector.model.recording import Recording, is_accelerator
+from collector.model.tracing.collectives import is_collective_kernel, is_collective_type, is_host_collective
+from collector.model.tracing.ops import Frame, Kind, Op
 from collector.proto.v1.step_stats_pb2 import DeviceStepStats, RunMetadata
 
 _KINDS = {kind.label: kind for kind in Kind}  # the categories of our own timelines

@@ -13,14 +13,14 @@ import numpy as np
 from collector.formats.chrome import trace_json
 from collector.formats.chrome.trace_json import micros
 from collector.model.errors import InputError
-from collector.model.events import EventBatch
 from collector.model.history.steps import StepRows, worker_key
-from collector.model.intervals import Times
-from collector.model.ops import Kind, Op
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.recording import is_accelerator
 from collector.model.selection import coverage_of_steps
 from collector.model.tfprof.rules import producer
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.intervals import Times
+from collector.model.tracing.ops import Kind, Op
 from collector.proto.v1.query_pb2 import Coverage
 
 _FIGURES = ("flops", "bytes_accessed", "requested_bytes", "peak_bytes", "output_bytes")

@@ -12,10 +12,10 @@ from collector.formats.file_types import TraceFile
 from collector.formats.flight_recorder.plain_pickle import MAX_DEPTH, load_plain
 from collector.formats.parts import NotATraceError, Part
 from collector.model.errors import InputError, LimitError
-from collector.model.ops import Frame
-from collector.model.pulses import GroupProgress, Pulse, ThreadStack
 from collector.model.recording import Recording
-from collector.model.worker_info import ProcessGroup, WorkerInfo, shared_group
+from collector.model.tracing.ops import Frame
+from collector.model.watching.pulses import GroupProgress, Pulse, ThreadStack
+from collector.model.watching.worker_info import ProcessGroup, WorkerInfo, shared_group
 
 MAX_DUMP_BYTES = 64 * 2**20
 

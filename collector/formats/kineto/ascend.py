@@ -8,7 +8,7 @@ from pathlib import Path
 from collector.formats.chrome.events import BAD_NUMBER, integer, nanoseconds
 from collector.formats.chrome.other_events import Id, OtherEvents, Slice
 from collector.formats.kineto.trace import Trace
-from collector.model.ops import Kind
+from collector.model.tracing.ops import Kind
 
 _TASKS = "Ascend Hardware"
 _COMMUNICATION = ("HCCL", "Communication")  # the older name and the newer

@@ -16,14 +16,14 @@ from collector.formats.kineto.python_time import python_lines
 from collector.formats.kineto.tensors import Inputs, dtype_of, shapes_of
 from collector.formats.kineto.trace import HOST, STEP_PREFIX, Role, Trace
 from collector.formats.step_markers import by_step_and_core, marked_steps, step_at
-from collector.model.collective_calls import CollectiveCall
-from collector.model.collectives import launches_collectives
-from collector.model.events import EventBatch, MemoryPeak, StepId
-from collector.model.intervals import NONE, Rows, Times
-from collector.model.lines import line_of
-from collector.model.ops import Frame, Kind, Op
 from collector.model.recording import CoreSpec, Recording, Step
-from collector.model.shapes import shapes_text
+from collector.model.tracing.collective_calls import CollectiveCall
+from collector.model.tracing.collectives import launches_collectives
+from collector.model.tracing.events import EventBatch, MemoryPeak, StepId
+from collector.model.tracing.intervals import NONE, Rows, Times
+from collector.model.tracing.ops import Frame, Kind, Op
+from collector.model.tracing.shapes import shapes_text
+from collector.model.watching.lines import line_of
 
 _FRAME = re.compile(r"(.*?)\((-?\d{1,9})\): (.*)", re.DOTALL)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")

@@ -5,8 +5,8 @@ from typing import Any
 
 from collector.formats.kineto.tensors import item_bytes, tensors_in
 from collector.formats.kineto.trace import Trace
-from collector.model.collective_calls import CollectiveCall, operation_of
-from collector.model.collectives import is_host_collective, only_queues_collective
+from collector.model.tracing.collective_calls import CollectiveCall, operation_of
+from collector.model.tracing.collectives import is_host_collective, only_queues_collective
 
 _MAX_BYTES = 10**18
 _MAX_GROUP_SIZE = 10**9

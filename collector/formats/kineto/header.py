@@ -9,7 +9,7 @@ import msgspec
 from collector.formats.bad_times import LATEST_NS
 from collector.formats.chrome.events import BAD_NUMBER, integer
 from collector.model.errors import InputError
-from collector.model.worker_info import ProcessGroup, WorkerInfo
+from collector.model.watching.worker_info import ProcessGroup, WorkerInfo
 
 _MAX_RANKS = 1 << 20
 _RANK = re.compile(r"[0-9]{1,7}")

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.formats.kineto.trace import Role, Trace
-from collector.model.events import MemoryPeak
-from collector.model.intervals import Rows, Times
+from collector.model.tracing.events import MemoryPeak
+from collector.model.tracing.intervals import Rows, Times
 
 _MAX_ALIVE = 2000  # ops listed at a peak; the smallest of more count as no op's
 _NO_OP = 0

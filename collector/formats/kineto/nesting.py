@@ -12,8 +12,8 @@ from collector.formats.kineto.costs.cost import Cost
 from collector.formats.kineto.costs.formulas import cost_of, is_matrix_op
 from collector.formats.kineto.tensors import Inputs
 from collector.formats.kineto.trace import Role, Trace
-from collector.model.collectives import is_collective_kernel, is_host_collective, only_queues_collective
-from collector.model.ops import Kind
+from collector.model.tracing.collectives import is_collective_kernel, is_host_collective, only_queues_collective
+from collector.model.tracing.ops import Kind
 
 MAX_DEPTH = 500  # of a stack or a scope; what nests deeper counts at this depth
 _ROWS_AT_ONCE = 1 << 15

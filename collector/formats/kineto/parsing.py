@@ -16,8 +16,8 @@ from collector.formats.kineto.tensors import Inputs
 from collector.formats.kineto.times import mend_times
 from collector.formats.kineto.trace import DEVICE_ROLES, HOST, LOST, ROLES, Role, Row, Trace, role_of
 from collector.model.errors import InputError
-from collector.model.ops import Kind
-from collector.model.worker_info import ProcessGroup
+from collector.model.tracing.ops import Kind
+from collector.model.watching.worker_info import ProcessGroup
 
 # Looked up once, not for each event.
 _RUNTIME_CALL, _FRAME, _MEMORY = Role.RUNTIME_CALL, Role.FRAME, Role.MEMORY

@@ -6,7 +6,7 @@ import numpy as np
 
 from collector.formats.kineto.nesting import Nesting
 from collector.formats.kineto.trace import Role, Trace
-from collector.model.intervals import NONE, Innermost, Rows
+from collector.model.tracing.intervals import NONE, Innermost, Rows
 
 _SHORTEST_PAUSE_NS = 20_000  # between two ops; the line of a shorter pause is taken to be that of the next op
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
-from collector.model.ops import Shape
+from collector.model.tracing.ops import Shape
 
 _MAX_SIZE = 2**62
 _MAX_RANK = 64

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from collector.formats.kineto.tensors import Inputs
-from collector.model.collective_calls import CollectiveCall
-from collector.model.ops import Kind
+from collector.model.tracing.collective_calls import CollectiveCall
+from collector.model.tracing.ops import Kind
 
 
 class Role(IntEnum):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from collector.formats import proto_columns as wire
 from collector.formats.proto_columns import Bytes
-from collector.model.events import EventBatch
+from collector.model.tracing.events import EventBatch
 from collector.proto.v1.tfprof_pb2 import ExecMemory, ExecProfile, ExecTime, Tuple
 
 MEMORY = ("requested_bytes", "peak_bytes", "residual_bytes", "output_bytes")

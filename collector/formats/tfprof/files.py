@@ -11,8 +11,8 @@ from collector.formats.parts import Part, folder_name, worker_name
 from collector.formats.tfprof.graph import graph_ops, parse_graph
 from collector.formats.tfprof.run_metadata import read_run_metadata
 from collector.formats.tfprof.snapshot import read_snapshot
-from collector.model.events import EventBatch, StepId
 from collector.model.recording import Recording
+from collector.model.tracing.events import EventBatch, StepId
 from collector.proto.v1.step_stats_pb2 import RunMetadata
 from collector.proto.v1.tfprof_pb2 import OpLogProto
 

@@ -8,8 +8,8 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from collector.model.errors import InputError
-from collector.model.ops import Frame, Op, Shape
 from collector.model.tfprof.rules import producer
+from collector.model.tracing.ops import Frame, Op, Shape
 from collector.proto.v1.graph_pb2 import GraphDef, NodeDef, TensorShapeProto
 from collector.proto.v1.tfprof_pb2 import CodeDef, OpLogEntry, OpLogProto
 from collector.wire.node_stats import kind_of

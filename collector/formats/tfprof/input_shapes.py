@@ -2,8 +2,8 @@
 
 from functools import lru_cache
 
-from collector.model.ops import Shape
-from collector.model.shapes import shapes_text
+from collector.model.tracing.ops import Shape
+from collector.model.tracing.shapes import shapes_text
 from collector.proto.v1.step_stats_pb2 import RunMetadata
 
 

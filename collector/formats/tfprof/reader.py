@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from collector.formats.tfprof.graph import read_stack, with_input_shapes
 from collector.model.errors import InputError
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Op, Shape
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Op, Shape
 from collector.proto.v1.tfprof_pb2 import ExecMemory, ExecProfile, ProfileNode, ProfileProto
 from collector.wire.node_stats import kind_of
 

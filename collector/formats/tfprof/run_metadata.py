@@ -10,9 +10,9 @@ import numpy as np
 from collector.formats.bad_times import clock_shift, find_strays, is_possible, lost_warnings, other_clock_warning
 from collector.formats.tfprof.input_shapes import InputShapes
 from collector.model.errors import InputError
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Op
 from collector.model.recording import Recording, Step, is_accelerator
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Op
 from collector.proto.v1.step_stats_pb2 import RunMetadata
 from collector.wire.node_stats import NodeEvent, node_event, node_events, node_op
 

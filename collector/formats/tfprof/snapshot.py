@@ -12,11 +12,11 @@ from google.protobuf.message import DecodeError
 from collector.formats.tfprof.reader import read_tfprof
 from collector.formats.tfprof.writer import ProfileProtoWriter
 from collector.model.errors import InputError
-from collector.model.events import StepId
 from collector.model.history import op_vitals
 from collector.model.history.steps import StepRows, worker_key
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import StepId
 from collector.proto.v1.snapshot_pb2 import SnapshotBatches
 from collector.proto.v1.tfprof_pb2 import ProfileProto
 from collector.wire import batches

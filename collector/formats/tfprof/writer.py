@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from collector.formats.proto_columns import map_entry
 from collector.formats.tfprof.executions import MEMORY, Core, Executions, executions_by_op
-from collector.model.ops import Op
 from collector.model.profile import Profile, WorkerEvents
 from collector.model.recording import is_accelerator
 from collector.model.tfprof.rules import producer, tfprof_ops
+from collector.model.tracing.ops import Op
 from collector.proto.v1.tfprof_pb2 import ProfileNode, ProfileProto
 
 _INT32_MAX, _INT64_MAX = 2**31 - 1, 2**63 - 1

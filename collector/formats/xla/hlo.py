@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from collector.formats.xla.hlo_costs import Cost, cost_of
-from collector.model.ops import Frame
+from collector.model.tracing.ops import Frame
 from collector.proto.v1.hlo_pb2 import HloInstructionProto, HloProto
 
 _MAX_FRAMES = 500  # also ends a cycle of parents

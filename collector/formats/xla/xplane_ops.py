@@ -7,8 +7,8 @@ from typing import Any
 from collector.formats.xla.hlo import Origin, Program
 from collector.formats.xla.hlo_costs import Cost
 from collector.formats.xla.planes import Stats, whole_number
-from collector.model.collectives import is_collective_kernel, is_collective_type
-from collector.model.ops import Frame, Kind, Op
+from collector.model.tracing.collectives import is_collective_kernel, is_collective_type
+from collector.model.tracing.ops import Frame, Kind, Op
 from collector.wire.node_stats import kind_of, node_op
 
 EAGER_SCOPE = ("eager",)

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.model.events import EventBatch
 from collector.model.history.steps import StepRows
 from collector.model.history.vital_columns import VitalColumn
-from collector.model.ops import Kind
 from collector.model.recording import is_accelerator
-from collector.model.vitals import Summary
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.ops import Kind
+from collector.model.watching.vitals import Summary
 
 PREFIX = "ops_"
 HOST, DEVICE = "host", "device"

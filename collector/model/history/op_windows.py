@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from collector.model.totals import Totals
+from collector.model.tracing.totals import Totals
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.model.stacks import NO_STACK, StackSamples
+from collector.model.watching.stacks import NO_STACK, StackSamples
 
 
 def _no_ids() -> NDArray[np.uint64]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from collector.model.history.vital_columns import VitalColumn, join_vitals
-from collector.model.vitals import Summary, summary_of
+from collector.model.watching.vitals import Summary, summary_of
 
 NOT_STARTED = 2**63 - 1
 

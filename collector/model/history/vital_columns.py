@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from collector.model.vitals import Summary
+from collector.model.watching.vitals import Summary
 
 _LARGEST_SUM = 2.0**62
 

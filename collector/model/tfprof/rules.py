@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from collector.model.ops import Op
 from collector.model.profile import Profile
+from collector.model.tracing.ops import Op
 
 
 def tfprof_ops(profile: Profile, ran: Iterable[int]) -> dict[int, Op]:

@@ -2,8 +2,8 @@
 
 import re
 
-from collector.model.collectives import is_collective_type
-from collector.model.ops import Kind
+from collector.model.tracing.collectives import is_collective_type
+from collector.model.tracing.ops import Kind
 from collector.proto.v1.op_metrics_pb2 import OpMetrics
 
 _CATEGORIES = {Kind.COPY: ("copy", "send", "recv", "outfeed"), Kind.INPUT: ("infeed",)}  # how they begin

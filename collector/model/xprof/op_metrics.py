@@ -12,9 +12,9 @@ import numpy as np
 from google.protobuf.message import Message
 
 from collector.model.errors import InputError, LimitError
-from collector.model.ops import Op
 from collector.model.profile import Profile
-from collector.model.totals import NO_MINIMUM, Column, Totals
+from collector.model.tracing.ops import Op
+from collector.model.tracing.totals import NO_MINIMUM, Column, Totals
 from collector.model.xprof.combiner import (
     DB_SUMS,
     PRECISION_SUMS,

@@ -8,7 +8,7 @@ import structlog
 from collector.analysis.sampling_plan import new_rate, step_ahead, step_reached
 from collector.fold.run_state import RunState
 from collector.model.errors import InputError, NotFoundError
-from collector.model.sampling import rate_at
+from collector.model.settings.sampling import rate_at
 from collector.model.tiers import Tier
 from collector.proto.v1.ingest_pb2 import SamplingRate, StepRange
 from collector.proto.v1.journal_pb2 import Record, SamplingChange

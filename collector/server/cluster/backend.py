@@ -15,7 +15,7 @@ from collector.model.errors import NotFoundError
 from collector.model.profile import Profile, merge_profiles
 from collector.model.selection import matching
 from collector.model.tiers import Tier
-from collector.model.totals import contains, same_ids
+from collector.model.tracing.totals import contains, same_ids
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.batch_pb2 import Sequence as Numbered
 from collector.proto.v1.journal_pb2 import Deletion, Record

@@ -17,7 +17,7 @@ from collector.model.profile import Profile, StepCounts, Worker, merge_profiles
 from collector.model.ranges import Ranges
 from collector.model.selection import matching, step_range
 from collector.model.tiers import Tier
-from collector.model.totals import Totals, merge_totals
+from collector.model.tracing.totals import Totals, merge_totals
 from collector.proto.v1.peer_pb2 import PeerLoad
 from collector.proto.v1.query_pb2 import RunSummary
 

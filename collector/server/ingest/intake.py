@@ -7,7 +7,7 @@ from prometheus_client import Counter
 
 from collector.fold.run_state import RunState
 from collector.model.errors import InputError, LimitError
-from collector.model.run_settings import RunSettings
+from collector.model.settings.run_settings import RunSettings
 from collector.proto.v1 import ingest_pb2 as pb
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.journal_pb2 import Record

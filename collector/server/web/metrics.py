@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from collector.fold.counters import OVERFLOW, STEP_BUCKETS_NS, Histogram
 from collector.fold.run_state import RunState
-from collector.model.ops import Kind, overflow_name
+from collector.model.tracing.ops import Kind, overflow_name
 from collector.server import clock
 from collector.server.background.snapshotter import Snapshotter
 from collector.server.engine import Engine

@@ -9,8 +9,8 @@ import pytest
 
 from collector import QueryClient
 from collector.formats.tfprof.snapshot import read_snapshot
-from collector.model.lines import line_of
-from collector.model.sampling import draw
+from collector.model.settings.sampling import draw
+from collector.model.watching.lines import line_of
 from tests.adapters.pytorch.runs import counts_by_step, summary, top, under_exec
 from tests.daemons import ROOT, environment, wait_until
 

@@ -1,8 +1,8 @@
 """Counters from flight recorders' entries. test_waits.py has gloo's real recorder."""
 
 from collector.adapters.pytorch.flight_records import progress_by_group
-from collector.model.pulses import GroupProgress
-from collector.model.worker_info import ProcessGroup
+from collector.model.watching.pulses import GroupProgress
+from collector.model.watching.worker_info import ProcessGroup
 
 GROUPS = [ProcessGroup("0", "", (0, 1, 2, 3)), ProcessGroup("1", "", (1, 3))]
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collector.fold.builder import profile_of
-from collector.model.events import EventBatch, StepId
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import EventBatch, StepId
 from collector.proto.v1.device_time_pb2 import MemoryRequest
 from collector.queries.memory import MEMORY
 from tests.analysis.device_time.made_up import frame, profile_from

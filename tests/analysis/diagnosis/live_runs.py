@@ -10,11 +10,11 @@ from collector.analysis.diagnosis.findings import FindingKind
 from collector.analysis.diagnosis.job import Job
 from collector.model.history.sample_rows import SampleRows
 from collector.model.history.steps import StepRows, coarsen_steps, merge_steps, worker_key
-from collector.model.ops import Frame
 from collector.model.profile import Profile, StepCounts, Worker
 from collector.model.ranges import Ranges
-from collector.model.stacks import nodes_of
-from collector.model.worker_info import ProcessGroup, WorkerInfo
+from collector.model.tracing.ops import Frame
+from collector.model.watching.stacks import nodes_of
+from collector.model.watching.worker_info import ProcessGroup, WorkerInfo
 
 MS = 1_000_000
 MIB = 2**20

@@ -14,7 +14,7 @@ import numpy as np
 
 from collector.analysis.diagnosis.causes.op_types import OpTypes
 from collector.formats.files import read_profile
-from collector.model.ops import Kind
+from collector.model.tracing.ops import Kind
 
 RECORDED_STEPS = Path(__file__).with_name("recorded_steps.npz")
 TYPES = 12

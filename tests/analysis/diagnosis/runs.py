@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from collector.fold.builder import profile_of
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Frame, Kind, Op
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Frame, Kind, Op
 
 MS = 1_000_000
 LIBRARY = Frame("torch/nn/modules/linear.py", 130, "forward")

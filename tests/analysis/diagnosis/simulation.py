@@ -8,10 +8,10 @@ import numpy as np
 
 from collector.model.history.op_windows import OpWindow
 from collector.model.history.steps import StepRows, worker_key
-from collector.model.ops import Kind, Op
 from collector.model.profile import Profile, StepCounts, Worker
 from collector.model.ranges import Ranges
-from collector.model.totals import Totals
+from collector.model.tracing.ops import Kind, Op
+from collector.model.tracing.totals import Totals
 from tests.analysis.diagnosis.noise import TYPES
 
 WORK_NS, TRANSFER_NS = 95e6, 5e6

@@ -12,9 +12,9 @@ from collector.analysis.diagnosis.job import Job
 from collector.analysis.diagnosis.listings.rises import list_rises
 from collector.analysis.diagnosis.listings.workers import list_workers
 from collector.fold.builder import profile_of
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Kind, Op
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Kind, Op
 from collector.proto.v1.diagnosis_pb2 import DiffRequest
 from tests.queries.asking import diff
 

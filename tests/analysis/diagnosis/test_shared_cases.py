@@ -9,10 +9,10 @@ from collector.analysis.diagnosis.diagnose import diagnose
 from collector.analysis.diagnosis.job import Job
 from collector.fold.builder import profile_of
 from collector.formats.files import read_profile
-from collector.model.events import StepId
 from collector.model.recording import Recording, Step
 from collector.model.selection import select
 from collector.model.tiers import Tier
+from collector.model.tracing.events import StepId
 from collector.proto.v1.query_pb2 import Selector
 from tests.analysis.diagnosis.asking import regressions_of, stragglers_of
 

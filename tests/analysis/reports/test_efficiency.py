@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from collector.fold.builder import profile_of
-from collector.model.events import StepId
-from collector.model.ops import Op
 from collector.model.recording import Step
+from collector.model.tracing.events import StepId
+from collector.model.tracing.ops import Op
 from collector.queries.report import REPORT
 from tests.analysis.device_time.made_up import call, kernel, launched, profile_from
 from tests.daemons import run_cli

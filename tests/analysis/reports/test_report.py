@@ -6,9 +6,9 @@ from collector.analysis.reports.accelerators import ACCELERATORS
 from collector.analysis.reports.report import format_section, report
 from collector.fold.builder import profile_of
 from collector.model.errors import InputError
-from collector.model.events import EventBatch
-from collector.model.ops import Frame, Kind, Op
 from collector.model.recording import CoreSpec, Recording
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.ops import Frame, Kind, Op
 from collector.proto.v1.reports_pb2 import GetReportRequest, Rates, ReportRow
 from tests.daemons import ROOT
 

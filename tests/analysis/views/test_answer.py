@@ -15,10 +15,10 @@ from collector.formats.tfprof.view_output import request_for
 from collector.formats.tfprof.view_result import depths, json_chunks, message_of, nest
 from collector.formats.tfprof.view_table import table_lines
 from collector.model.errors import InputError, LimitError
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Frame, Op
 from collector.model.profile import Profile
 from collector.model.recording import Recording
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Frame, Op
 from collector.proto.v1.graph_pb2 import GraphDef
 from collector.proto.v1.tfprof_pb2 import GraphNodeProto
 from collector.proto.v1.views_pb2 import ViewRequest

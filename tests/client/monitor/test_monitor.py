@@ -17,8 +17,8 @@ from collector import Client, QueryClient
 from collector.client.meter.meter import Meter
 from collector.client.monitor.frames import stack_of
 from collector.client.monitor.pulses import Pulses
-from collector.model.pulses import GroupProgress
 from collector.model.recording import Recording
+from collector.model.watching.pulses import GroupProgress
 from collector.wire.limits import Limits
 from collector.wire.validation import check_recording
 from tests.client.workers import heard_from, run_script

@@ -7,7 +7,7 @@ from collector.client.meter.meter import StepEnd
 from collector.client.monitor.overhead import OverheadEstimate
 from collector.fold.builder import profile_of
 from collector.model.recording import Recording
-from collector.model.worker_info import Overhead, WorkerInfo
+from collector.model.watching.worker_info import Overhead, WorkerInfo
 from collector.proto.v1.query_pb2 import RunSummary
 from tests.recordings import send
 

@@ -7,7 +7,7 @@ from collector import NodeExecStats, RunMetadata
 from collector.client.tensorflow import step_layouts
 from collector.client.tensorflow.step_layouts import StepLayouts
 from collector.formats.tfprof.run_metadata import read_run_metadata
-from collector.model.events import SUMMED, WORD_COLUMNS
+from collector.model.tracing.events import SUMMED, WORD_COLUMNS
 
 NUMBERS = ("start_ns", "duration_ns", "self_ns", "bytes_in_use", *SUMMED)
 SMALL = st.integers(0, 3)

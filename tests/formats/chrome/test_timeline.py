@@ -6,9 +6,9 @@ from collector.fold.builder import profile_of
 from collector.formats.chrome.timeline import timeline_chunks
 from collector.formats.chrome.tree_timeline import tree_timeline_chunks
 from collector.model.errors import InputError
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Kind, Op
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Kind, Op
 from collector.proto.v1.tfprof_pb2 import MultiGraphNodeProto
 from tests.formats.chrome_trace import read_trace
 

@@ -7,7 +7,7 @@ from collector.formats.kineto.attribution import attribute
 from collector.formats.kineto.nesting import MAX_DEPTH
 from collector.formats.kineto.tensors import Inputs
 from collector.formats.kineto.trace import Trace
-from collector.model.ops import Frame, Kind, Shape
+from collector.model.tracing.ops import Frame, Kind, Shape
 from tests.formats.trace_files import by_name, event, op, recording_of, rows, step, trace_text
 
 MM = {"Input Dims": [[4, 8], [8, 2]], "Input type": ["c10::BFloat16"] * 2}

@@ -2,7 +2,7 @@ import pytest
 
 from collector.formats.files import FileReader
 from collector.formats.kineto.header import process_group
-from collector.model.worker_info import ProcessGroup, WorkerInfo
+from collector.model.watching.worker_info import ProcessGroup, WorkerInfo
 from tests.formats.trace_files import event, trace_text
 
 

@@ -11,9 +11,9 @@ from collector.fold.builder import profile_of
 from collector.formats.files import read_profile
 from collector.formats.tfprof.snapshot import read_snapshot, write_snapshot
 from collector.model.errors import InputError
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Frame, Op
 from collector.model.recording import CoreSpec, Recording, Step
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Frame, Op
 from collector.proto.v1.tfprof_pb2 import ProfileProto
 from tests.tfprof.real import METHODS, ask_tfprof, convnet_queries
 

@@ -7,7 +7,7 @@ import pytest
 
 from collector.formats.xla.xplane import read_xspace, read_xspace_file
 from collector.model.errors import InputError
-from collector.model.ops import Kind
+from collector.model.tracing.ops import Kind
 from collector.model.xprof.op_metrics import export
 from collector.proto.v1.op_metrics_pb2 import OpMetricsDb
 from collector.proto.v1.xplane_pb2 import XSpace

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from collector.model.history.sample_rows import SampleRows, coarsen_samples, join_samples
-from collector.model.stacks import NO_STACK, StackSamples
+from collector.model.watching.stacks import NO_STACK, StackSamples
 
 STALL = 999
 

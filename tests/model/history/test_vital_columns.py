@@ -1,7 +1,7 @@
 import numpy as np
 
 from collector.model.history.vital_columns import VitalColumn
-from collector.model.vitals import Summary
+from collector.model.watching.vitals import Summary
 
 
 def test_a_sum_past_64_bits_keeps_its_mean():

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from collector.fold.builder import profile_of
 from collector.model.errors import InputError
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Op
 from collector.model.recording import Recording, Step
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Op
 from collector.model.xprof import op_metrics
 from collector.model.xprof.combiner import OpMetricsDbCombiner
 from collector.proto.v1.op_metrics_pb2 import OpMetrics, OpMetricsDb

@@ -8,7 +8,7 @@ from collector.fold.run_state import RunState
 from collector.fold.worker_state import WorkerState
 from collector.model.profile import StepCounts
 from collector.model.recording import Recording
-from collector.model.run_settings import RunSettings
+from collector.model.settings.run_settings import RunSettings
 from collector.proto.v1.query_pb2 import Selector
 from collector.server.background.sampling import _news
 from tests.client.workers import counts

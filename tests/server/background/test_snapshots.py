@@ -3,7 +3,7 @@ import io
 import pytest
 
 from collector import CollectorError, OpMetricsDb, QueryClient
-from collector.model.ops import Op
+from collector.model.tracing.ops import Op
 from collector.proto.v1.tfprof_pb2 import ProfileProto
 from tests.daemons import wait_until
 from tests.recordings import send, steps

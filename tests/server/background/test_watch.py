@@ -11,7 +11,7 @@ from collector.fold.counters import SERIES_PER_RUN, SERIES_PER_WORKER
 from collector.fold.run_state import RunState
 from collector.fold.worker_state import WorkerState
 from collector.model.profile import StepCounts
-from collector.model.run_settings import RunSettings
+from collector.model.settings.run_settings import RunSettings
 from collector.server.background.watch.captures import steps_to_capture
 from tests.analysis.diagnosis.runs import GAP, NORM, cut_off, recordings, slow
 from tests.daemons import wait_until

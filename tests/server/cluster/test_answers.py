@@ -7,8 +7,8 @@ import grpc
 import pytest
 
 from collector.client.transport.connection import CollectorError
-from collector.model.ops import Op
 from collector.model.recording import Recording
+from collector.model.tracing.ops import Op
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.query_pb2 import Selector
 from collector.proto.v1.tfprof_pb2 import ProfileProto

@@ -11,11 +11,11 @@ import psutil
 import pytest
 
 from collector import QueryClient
-from collector.model.events import StepId
-from collector.model.ops import Frame, Op
 from collector.model.recording import Recording, Step
-from collector.model.stacks import StackSamples, nodes_of
-from collector.model.vitals import phase_vital
+from collector.model.tracing.events import StepId
+from collector.model.tracing.ops import Frame, Op
+from collector.model.watching.stacks import StackSamples, nodes_of
+from collector.model.watching.vitals import phase_vital
 from collector.proto.v1.batch_pb2 import Batch
 from collector.proto.v1.ingest_pb2 import Ack, RecordOneOpRequest
 from collector.proto.v1.ingest_pb2_grpc import IngestStub

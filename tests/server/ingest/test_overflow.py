@@ -2,7 +2,7 @@
 
 from collector import QueryClient
 from collector.fold.counters import SERIES_PER_RUN, SERIES_PER_TYPE, SERIES_PER_WORKER
-from collector.model.ops import Op
+from collector.model.tracing.ops import Op
 from tests.recordings import send, steps
 
 OWN = Op("other", "other")

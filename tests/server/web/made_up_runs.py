@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 
 from collector.client.transport.upload import Uploader
-from collector.model.events import EventBatch, StepId
-from collector.model.ops import Frame, Kind, Op, Shape
 from collector.model.recording import CoreSpec, Recording, Step
-from collector.model.stacks import StackSamples, nodes_of
-from collector.model.worker_info import ProcessGroup, WorkerInfo
+from collector.model.tracing.events import EventBatch, StepId
+from collector.model.tracing.ops import Frame, Kind, Op, Shape
+from collector.model.watching.stacks import StackSamples, nodes_of
+from collector.model.watching.worker_info import ProcessGroup, WorkerInfo
 from collector.wire.batches import cut
 
 MS = 10**6

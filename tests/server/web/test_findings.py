@@ -5,9 +5,9 @@ import re
 import pytest
 from multidict import MultiDict
 
-from collector.model.pulses import GroupProgress, Pulse, ThreadStack
 from collector.model.recording import Recording
-from collector.model.worker_info import ProcessGroup, WorkerInfo
+from collector.model.watching.pulses import GroupProgress, Pulse, ThreadStack
+from collector.model.watching.worker_info import ProcessGroup, WorkerInfo
 from collector.proto.v1.findings_pb2 import Finding
 from collector.server.web.address import Address
 from collector.server.web.findings import links_of

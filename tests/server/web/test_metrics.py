@@ -1,6 +1,6 @@
 import pytest
 
-from collector.model.ops import Kind, Op
+from collector.model.tracing.ops import Kind, Op
 from collector.proto.v1.batch_pb2 import Batch
 from tests.recordings import batch, send, steps, stream
 

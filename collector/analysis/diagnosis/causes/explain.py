@@ -10,8 +10,8 @@ from collector.analysis.diagnosis.findings import Cause, Evidence
 from collector.analysis.diagnosis.job import Job
 from collector.analysis.diagnosis.steps.arrays import Values
 from collector.analysis.diagnosis.steps.table import StepTable
-from collector.model.ops import Kind
-from collector.model.stacks import SampleSource
+from collector.model.tracing.ops import Kind
+from collector.model.watching.stacks import SampleSource
 
 MEASURED_CAUSES = {
     Cause.CHECKPOINT: "checkpoint",

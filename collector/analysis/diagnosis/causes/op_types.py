@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.analysis.diagnosis.steps.arrays import Values
-from collector.model.lines import line_of
-from collector.model.ops import Kind
 from collector.model.profile import Profile
-from collector.model.totals import Totals, contains
+from collector.model.tracing.ops import Kind
+from collector.model.tracing.totals import Totals, contains
+from collector.model.watching.lines import line_of
 
 
 class OpTypes:

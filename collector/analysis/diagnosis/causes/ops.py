@@ -10,9 +10,9 @@ from collector.analysis.diagnosis.causes.contrast import Contrast, Side
 from collector.analysis.diagnosis.causes.op_types import OpTypes
 from collector.analysis.diagnosis.job import Job
 from collector.analysis.diagnosis.steps.arrays import Places, Values
-from collector.model.ops import Kind
 from collector.model.profile import WorkerEvents
 from collector.model.recording import is_accelerator
+from collector.model.tracing.ops import Kind
 
 _MAX_STEPS = 16  # of a worker's events; more would hardly change a mean
 _MAX_WORKERS = 3  # on each side, whose events are read

@@ -13,9 +13,9 @@ from collector.analysis.diagnosis.job import Job
 from collector.analysis.diagnosis.steps.arrays import Mask
 from collector.model.history.sample_rows import SampleRows
 from collector.model.history.steps import worker_key
-from collector.model.lines import is_framework, own_frame
-from collector.model.ops import Frame
-from collector.model.stacks import SampleSource
+from collector.model.tracing.ops import Frame
+from collector.model.watching.lines import is_framework, own_frame
+from collector.model.watching.stacks import SampleSource
 
 _SAVING_LIBRARY = re.compile(r"torch/serialization|distributed/checkpoint/|orbax/|safetensors/|keras/src/saving/")
 _OUTLIER = 1.5

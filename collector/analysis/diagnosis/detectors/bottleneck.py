@@ -14,8 +14,8 @@ from collector.analysis.diagnosis.job import Job
 from collector.analysis.diagnosis.steps.arrays import Values, highest, low_medians, lowest, means, median
 from collector.analysis.diagnosis.steps.table import StepTable
 from collector.model.history.op_vitals import DEVICE, op_vital
-from collector.model.ops import Kind
 from collector.model.recording import is_accelerator
+from collector.model.tracing.ops import Kind
 from collector.model.units import duration
 from collector.proto.v1.diagnosis_pb2 import IdleLine
 

@@ -12,9 +12,9 @@ from collector.analysis.diagnosis.changes.spans import Span, onset, votes_of
 from collector.analysis.diagnosis.job import Job
 from collector.analysis.diagnosis.steps.arrays import Values, lowest, median
 from collector.model.history.op_windows import OpWindow
-from collector.model.ops import Kind
 from collector.model.profile import WorkerEvents
-from collector.model.totals import Totals, merge_totals
+from collector.model.tracing.ops import Kind
+from collector.model.tracing.totals import Totals, merge_totals
 
 MIN_PROFILED = 2 * MIN_SIDE
 

@@ -13,7 +13,7 @@ from collector.analysis.diagnosis.findings import Cause, Evidence, Finding, Find
 from collector.analysis.diagnosis.job import Job
 from collector.analysis.diagnosis.steps.arrays import Values, median
 from collector.analysis.diagnosis.steps.replay import share_of
-from collector.model.ops import Kind
+from collector.model.tracing.ops import Kind
 from collector.model.units import duration
 
 MIN_STEPS = MIN_SIDE + min(STEP_RATIOS)

@@ -5,11 +5,11 @@ from enum import Enum
 
 import numpy as np
 
-from collector.model.lines import line_of
-from collector.model.ops import Frame
-from collector.model.patience import Patience
 from collector.model.profile import Profile, Worker
-from collector.model.pulses import Pulse
+from collector.model.settings.patience import Patience
+from collector.model.tracing.ops import Frame
+from collector.model.watching.lines import line_of
+from collector.model.watching.pulses import Pulse
 
 SECOND_NS = 10**9
 RECONNECT_NS = 3 * SECOND_NS

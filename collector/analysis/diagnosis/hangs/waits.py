@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from collector.analysis.diagnosis.hangs.conditions import SECOND_NS, Condition, Status
-from collector.model.pulses import GroupProgress
 from collector.model.text import natural_order
-from collector.model.worker_info import ProcessGroup
+from collector.model.watching.pulses import GroupProgress
+from collector.model.watching.worker_info import ProcessGroup
 
 _SETTLED_NS = 3 * SECOND_NS
 _POINT_TO_POINT = ("send", "recv", "isend", "irecv", "coalesced")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from collector.analysis.diagnosis.steps.arrays import Places
-from collector.model.worker_info import ProcessGroup, WorkerInfo
+from collector.model.watching.worker_info import ProcessGroup, WorkerInfo
 
 # Beside our own marks, these are the names that Megatron and torch's device mesh give.
 _PIPELINE = re.compile(r" ?\[pipeline\]$|^PIPELINE_MODEL_PARALLEL_GROUP$|^mesh_pp$")

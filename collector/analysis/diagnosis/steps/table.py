@@ -21,9 +21,9 @@ from collector.analysis.diagnosis.steps.arrays import (
 from collector.analysis.diagnosis.steps.peers import Peers, peers_of
 from collector.model.history.op_vitals import DEVICE, HOST, op_vital, with_derived_vitals
 from collector.model.history.steps import StepRows, merge_steps, worker_key
-from collector.model.ops import Kind
 from collector.model.profile import Profile
 from collector.model.text import natural_order
+from collector.model.tracing.ops import Kind
 
 PLANNED_PHASES = ("checkpoint", "evaluation", "compile")
 

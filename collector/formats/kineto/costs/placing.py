@@ -12,7 +12,7 @@ from collector.formats.kineto.costs.cost import Cost
 from collector.formats.kineto.costs.formulas import does_the_work
 from collector.formats.kineto.nesting import Nesting
 from collector.formats.kineto.trace import Role, Trace
-from collector.model.intervals import Rows
+from collector.model.tracing.intervals import Rows
 
 _SHORTEST_REPEAT = 32  # kernels; a shorter sequence may well recur with other shapes
 _MAX_SEARCHES = 64

@@ -2,7 +2,7 @@
 
 from collector.analysis.diagnosis.findings import Finding
 from collector.fold.run_state import RunState
-from collector.model.sampling import rate_at
+from collector.model.settings.sampling import rate_at
 
 CAPTURE_GAP_SECONDS = 600
 

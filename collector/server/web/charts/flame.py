@@ -6,7 +6,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from collector.model.errors import NotFoundError
-from collector.model.ops import Frame
+from collector.model.tracing.ops import Frame
 
 _NARROWEST = 0.002
 _MOST_BOXES = 4000

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from collector.analysis.views.op_stacks import NO_STACK_FRAME
-from collector.model.ops import Op
 from collector.model.profile import Profile
 from collector.model.recording import is_accelerator
 from collector.model.selection import ALL
 from collector.model.tiers import Tier
-from collector.model.totals import Totals, merge_totals
+from collector.model.tracing.ops import Op
+from collector.model.tracing.totals import Totals, merge_totals
 from collector.proto.v1.query_pb2 import Coverage, Selector
 from collector.server.engine import in_thread
 from collector.server.web.absence import why_no_ops

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.model.errors import InputError, NotFoundError
-from collector.model.lines import line_of
-from collector.model.ops import Op
 from collector.model.profile import Profile
 from collector.model.selection import selects_steps
 from collector.model.tiers import Tier
-from collector.model.totals import Totals, contains
+from collector.model.tracing.ops import Op
+from collector.model.tracing.totals import Totals, contains
+from collector.model.watching.lines import line_of
 from collector.proto.v1.query_pb2 import Coverage
 from collector.server.web.absence import NOT_KEPT, why_no_ops
 from collector.server.web.address import Address, key_of, of_all_steps

@@ -9,7 +9,7 @@ from collector.analysis.diagnosis.steps.arrays import Mask, Values, highest, mea
 from collector.analysis.diagnosis.steps.table import StepTable
 from collector.model.profile import Profile
 from collector.model.units import safe
-from collector.model.vitals import PHASES, USER_PHASE_PREFIX
+from collector.model.watching.vitals import PHASES, USER_PHASE_PREFIX
 from collector.server.web.absence import STEPS_ONLY
 from collector.server.web.address import Address
 from collector.server.web.answers import Answers

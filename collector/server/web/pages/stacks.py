@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from collector.analysis.diagnosis.steps.peers import peers_of
 from collector.model.history.sample_rows import SampleRows
 from collector.model.history.steps import worker_key
-from collector.model.lines import line_of
-from collector.model.ops import Frame
 from collector.model.profile import Profile
 from collector.model.ranges import Ranges
 from collector.model.selection import matching, select
-from collector.model.stacks import SampleSource
 from collector.model.tiers import Tier
+from collector.model.tracing.ops import Frame
+from collector.model.watching.lines import line_of
+from collector.model.watching.stacks import SampleSource
 from collector.proto.v1.query_pb2 import Coverage, Selector
 from collector.server import clock
 from collector.server.engine import in_thread

@@ -16,7 +16,7 @@ from collector.model.errors import NotFoundError
 from collector.model.profile import Profile
 from collector.model.selection import select, selects_steps
 from collector.model.text import shorten
-from collector.model.vitals import PHASES, VITALS
+from collector.model.watching.vitals import PHASES, VITALS
 from collector.proto.v1.query_pb2 import Selector
 from collector.server import clock
 from collector.server.web.absence import STEPS_ONLY

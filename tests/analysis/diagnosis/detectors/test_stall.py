@@ -1,7 +1,7 @@
 import pytest
 
 from collector.analysis.diagnosis.findings import Cause, FindingKind
-from collector.model.ops import Frame
+from collector.model.tracing.ops import Frame
 from tests.analysis.diagnosis.live_runs import CHECKPOINT, COMPILE, EVALUATION, GC, INPUT, MS, SLEEP, Activity, LiveRun
 
 

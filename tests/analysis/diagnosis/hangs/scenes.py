@@ -6,13 +6,13 @@ from collector.analysis.diagnosis.hangs.deaths import find_deaths
 from collector.analysis.diagnosis.hangs.stuck import find_hangs
 from collector.analysis.diagnosis.job import Job
 from collector.fold.fold import Fold
-from collector.model.events import StepId
 from collector.model.history.steps import merge_steps
-from collector.model.ops import Frame
-from collector.model.patience import Patience
-from collector.model.pulses import GroupProgress, Pulse, ThreadStack
 from collector.model.recording import Recording, Step
-from collector.model.worker_info import ProcessGroup, WorkerInfo
+from collector.model.settings.patience import Patience
+from collector.model.tracing.events import StepId
+from collector.model.tracing.ops import Frame
+from collector.model.watching.pulses import GroupProgress, Pulse, ThreadStack
+from collector.model.watching.worker_info import ProcessGroup, WorkerInfo
 from collector.proto.v1.batch_pb2 import Batch, Idle
 from collector.proto.v1.journal_pb2 import Presence, Record
 from collector.wire.batches import cut

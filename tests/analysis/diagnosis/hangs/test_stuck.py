@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from collector.analysis.diagnosis.findings import Verdict
 from collector.analysis.diagnosis.hangs.stuck import find_hangs
-from collector.model.pulses import GroupProgress
 from collector.model.selection import select
 from collector.model.tiers import Tier
+from collector.model.watching.pulses import GroupProgress
 from collector.proto.v1.query_pb2 import Selector
 from tests.analysis.diagnosis.hangs.scenes import EPOCH, SECOND, Scene, done, pending, waiting
 

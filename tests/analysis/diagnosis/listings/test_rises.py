@@ -5,9 +5,9 @@ import pytest
 
 from collector.fold.builder import profile_of
 from collector.model.history.steps import coarsen_steps, merge_steps
-from collector.model.ops import Kind, Op
 from collector.model.profile import Profile
 from collector.model.selection import select
+from collector.model.tracing.ops import Kind, Op
 from collector.proto.v1.query_pb2 import Selector
 from tests.analysis.diagnosis.asking import regressions_of
 from tests.analysis.diagnosis.noise import crowded

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from collector.fold.builder import profile_of
-from collector.model.events import EventBatch
-from collector.model.ops import Op
 from collector.model.profile import Profile
 from collector.model.selection import select
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.ops import Op
 from collector.proto.v1.query_pb2 import Selector
 from tests.analysis.diagnosis.asking import stragglers_of
 from tests.analysis.diagnosis.noise import crowded

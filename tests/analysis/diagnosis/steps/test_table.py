@@ -9,7 +9,7 @@ from collector.analysis.diagnosis.steps.table import StepTable
 from collector.fold.builder import profile_of
 from collector.model.history.steps import coarsen_steps, merge_steps
 from collector.model.profile import Profile
-from collector.model.worker_info import ProcessGroup, WorkerInfo
+from collector.model.watching.worker_info import ProcessGroup, WorkerInfo
 from tests.analysis.diagnosis.runs import GAP, MS, recordings, run_with, slow
 
 

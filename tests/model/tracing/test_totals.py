@@ -2,9 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collector.model.events import EventBatch
 from collector.model.ranges import Ranges
-from collector.model.totals import Totals, merge_totals
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.totals import Totals, merge_totals
 
 events = st.lists(
     st.tuples(

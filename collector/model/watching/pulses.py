@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from collector.model.ops import Frame
+from collector.model.tracing.ops import Frame
 
 
 @dataclass(frozen=True, slots=True)

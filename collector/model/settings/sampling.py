@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from hashlib import blake2b
 
-from collector.model.run_settings import RunSettings
+from collector.model.settings.run_settings import RunSettings
 from collector.proto.v1 import ingest_pb2 as pb
 
 FIRST_LOOK = range(3, 6)

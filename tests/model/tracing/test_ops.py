@@ -3,7 +3,7 @@ from hashlib import blake2b
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collector.model.ops import Frame, Kind, Op, Shape
+from collector.model.tracing.ops import Frame, Kind, Op, Shape
 from collector.wire.batches import decode_op, encode_op
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.model.events import SUMMED, EventBatch
+from collector.model.tracing.events import SUMMED, EventBatch
 
 Column = NDArray[Any]
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from collector.model.events import EventBatch
-from collector.model.ops import Op, Shape
-from collector.model.totals import contains
+from collector.model.tracing.events import EventBatch
+from collector.model.tracing.ops import Op, Shape
+from collector.model.tracing.totals import contains
 
 _ONE_SHAPE = re.compile(r"([0-9]{1,9}):((?:-?[0-9]{1,18}x?)*)")
 _SIZE = re.compile(r"-?[0-9]{1,18}")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from functools import lru_cache
 
-from collector.model.ops import Frame
+from collector.model.tracing.ops import Frame
 
 _ANONYMOUS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>", "<lambda>")
 _FRAMEWORKS = "torch|torchvision|jax|jaxlib|flax|optax|keras|tensorflow|numpy|grpc"

@@ -6,7 +6,7 @@ from enum import IntEnum
 from hashlib import blake2b
 from typing import NamedTuple
 
-from collector.model.ops import Frame, frame_identity
+from collector.model.tracing.ops import Frame, frame_identity
 
 NO_STACK = 0
 """The parent of an outermost frame. As a sample's stack, it stands for rare stacks that history has given up."""

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from collector.model.intervals import NONE, Innermost, covered_ns, uncovered
+from collector.model.tracing.intervals import NONE, Innermost, covered_ns, uncovered
 
 INTERVALS = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 15)), max_size=12)
 

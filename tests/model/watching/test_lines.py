@@ -1,7 +1,7 @@
 import pytest
 
-from collector.model.lines import line_of
-from collector.model.ops import Frame
+from collector.model.tracing.ops import Frame
+from collector.model.watching.lines import line_of
 
 LAUNCHER = "/usr/lib/python3.11/multiprocessing/process.py"
 INSTALLED = "/env/lib/python3.11/site-packages/trainer/loop.py"

@@ -1,6 +1,6 @@
 import pytest
 
-from collector.model.collectives import is_collective_kernel, is_collective_type, launches_collectives
+from collector.model.tracing.collectives import is_collective_kernel, is_collective_type, launches_collectives
 
 
 @pytest.mark.parametrize(

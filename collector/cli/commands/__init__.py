@@ -1,0 +1,1 @@
+"""The commands that need more than a question's definition gives them."""
