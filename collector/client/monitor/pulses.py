@@ -108,7 +108,7 @@ def _activity_of(thread: threading.Thread) -> _Activity:
 
 def _has_moved(before: _Activity, after: _Activity) -> bool:
     has_worked = after.cpu_ns - before.cpu_ns > _IDLE_CPU_SHARE * (after.seen_ns - before.seen_ns)
-    return has_worked or after.stack != before.stack or after.io_counters != before.io_counters
+    return has_worked or _places(after.stack) != _places(before.stack) or after.io_counters != before.io_counters
 
 
 def _fitting_groups(groups: Sequence[GroupProgress]) -> tuple[GroupProgress, ...]:
@@ -118,6 +118,11 @@ def _fitting_groups(groups: Sequence[GroupProgress]) -> tuple[GroupProgress, ...
         busy_first = sorted(kept, key=lambda group: group.enqueued <= group.completed)
         kept = tuple(busy_first[: len(kept) // 2])
     return kept
+
+
+def _places(stack: list[RawFrame]) -> list[tuple[int, int]]:
+    """Comparing code would compare its constants. In generated code those can be objects with their own `__eq__`."""
+    return [(id(code), offset) for code, offset in stack]
 
 
 def _thread_stacks(steps_thread: threading.Thread, room: int) -> tuple[ThreadStack, ...]:
