@@ -1,4 +1,4 @@
-"""How well `diagnose` finds faults in ordinary jobs that run under `exec` with no flag. It takes about an hour.
+"""How well `diagnose` finds faults in ordinary jobs that run under `exec` with no flag. It takes two hours.
 
 `python -m benchmarks.accuracy FOLDER` keeps the recordings in that folder, so that a changed detector can be scored
 without running the jobs again. Thresholds are fixed on the jobs of `--seed 1`. The default seed is for reporting only.
@@ -9,21 +9,24 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle, islice
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
-from benchmarks.faults.cases import faulty_cases, healthy_cases
-from benchmarks.faults.recording import Recorded, recorded
+from benchmarks.faults import rivals
+from benchmarks.faults.cases import Case, faulty_cases, healthy_cases
+from benchmarks.faults.recording import Recorded, is_recorded, recorded
 from benchmarks.faults.scaling import scaled
 from benchmarks.faults.scoring import Score, false_alarm, is_named, score
 from collector.analysis.diagnosis.diagnose import diagnose
+from collector.analysis.diagnosis.findings import Finding
 from collector.analysis.diagnosis.job import Job
 
 REPORTING_SEED = 2
-ROUNDS, HEALTHY_RUNS = 5, 20
+ROUNDS, HEALTHY_RUNS = 4, 20
 SIMULATED_PER_REAL = 10
 SIMULATED_RANKS = (8, 16, 32, 64) * 5 + (128, 256, 1000)
 SIMULATED_ASKED_EVERY = 100
@@ -37,6 +40,8 @@ CHECKS = {
     "share": ("of those: share within a fifth", "90%"),
     "quick": ("a jump of 25% told within 8 steps", "all"),
 }
+
+Alarms = dict[Case, tuple[int, Finding] | None]
 
 
 def rate(results: Iterable[bool | None]) -> str:
@@ -79,8 +84,7 @@ def report_stops(recordings: Sequence[Recorded]) -> None:
     print_table(["job stopped by", f"named within {ALARM_SECONDS} s", "slowest"], rows)
 
 
-def report_false_alarms(real: Sequence[Recorded], simulations: Iterable[Recorded]) -> None:
-    alarms = {one.case: false_alarm(one) for one in real}
+def report_false_alarms(alarms: Alarms, simulations: Iterable[Recorded]) -> None:
     simulated_alarms = [bool(false_alarm(one, SIMULATED_ASKED_EVERY)) for one in simulations]
     print_table(
         ["healthy runs", "with a finding (target 1%)"],
@@ -103,33 +107,76 @@ def report_speed(recording: Recorded, rng: np.random.Generator) -> None:
     print(f"\nThe detectors took {seconds:.2f} s for 1,000 workers and {recording.case.steps} steps (target 1 s).")
 
 
-def run(folder: Path, seed: int, rounds: int) -> None:
-    rng = np.random.default_rng(seed)
-    faulty = [recorded(case, folder) for case in faulty_cases(seed, rounds)]
-    healthy = [recorded(case, folder) for case in healthy_cases(seed, HEALTHY_RUNS)]
+def report_rival(name: str, marks: Mapping[Case, rivals.Marks], scores: Sequence[Score], alarms: Sequence) -> None:
+    """Each row compares only the cases on which the rival has an answer. `alarms` are ours and theirs, in pairs."""
+    judged = [one for one in scores if one.case in marks and marks[one.case].noticed is not None]
+    jumps = [one for one in judged if one.quick is not None]
+    noticed = [rate(bool(one.findings) for one in judged), rate(marks[one.case].noticed for one in judged)]
+    rows = [["a slowdown is reported at all", *noticed]]
+    for check, (measure, _) in CHECKS.items():
+        cases = jumps if check == "quick" else judged
+        ours = rate(getattr(one, check) for one in cases)
+        rows.append([measure, ours, rate(getattr(marks[one.case], check) for one in cases)])
+    rows.append(["healthy runs with an alarm", rate(ours for ours, _ in alarms), rate(theirs for _, theirs in alarms)])
+    print_table(["measure", "opcollector", name], rows)
+
+
+def report_rivals(
+    slowed: Sequence[Recorded], scores: Sequence[Score], alarms: Alarms, options: argparse.Namespace
+) -> None:
+    folder = options.folder
+    healthy = [recorded(case, folder) for case in alarms]
+    marks = {one.case: rivals.otava(one, folder) for one in slowed}
+    pairs = [(bool(alarms[one.case]), rivals.otava_false_alarm(one, folder)) for one in healthy]
+    report_rival("Otava", marks, scores, pairs)
+
+    def is_wanted(case: Case) -> bool:
+        return not options.kept_only or rivals.has_traceml(case, folder)
+
+    for reading in get_args(rivals.Reading):
+        marks = {one.case: rivals.traceml(one.case, folder, reading) for one in scores if is_wanted(one.case)}
+        pairs = [
+            (bool(alarm), rivals.traceml_false_alarm(case, folder, reading))
+            for case, alarm in alarms.items()
+            if is_wanted(case)
+        ]
+        report_rival(f"TraceML, {reading}", marks, scores, pairs)
+
+
+def run(options: argparse.Namespace) -> None:
+    def recordings(cases: Sequence[Case]) -> list[Recorded]:
+        wanted = [case for case in cases if not options.kept_only or is_recorded(case, options.folder)]
+        return [recorded(case, options.folder) for case in wanted]
+
+    rng = np.random.default_rng(options.seed)
+    faulty = recordings(faulty_cases(options.seed, ROUNDS))
+    healthy = recordings(healthy_cases(options.seed, HEALTHY_RUNS))
     slowed = [one for one in faulty if not one.case.stops_the_run]
 
     real = [score(one) for one in slowed]
     simulations = [score(one) for one in simulated(slowed, SIMULATED_PER_REAL * len(faulty), rng)]
     for name, scores in (("real", real), ("simulated", simulations)):
         print(f"Of {len(scores)} {name} slowed runs, {sum(not one.counts for one in scores)} lost less than 10%.")
-
-    report_faults([one for one in real if one.counts], [one for one in simulations if one.counts])
+    real = [one for one in real if one.counts]
+    report_faults(real, [one for one in simulations if one.counts])
     report_stops([one for one in faulty if one.case.stops_the_run])
-    report_false_alarms(healthy, simulated(healthy, SIMULATED_PER_REAL * len(healthy), rng))
     report_speed(slowed[0], rng)
+
+    alarms = {one.case: false_alarm(one) for one in healthy}
+    report_false_alarms(alarms, simulated(healthy, SIMULATED_PER_REAL * len(healthy), rng))
+    report_rivals(slowed, real, alarms, options)
 
 
 def main(arguments: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path)
     parser.add_argument("--seed", type=int, default=REPORTING_SEED)
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="how often each fault is injected")
+    parser.add_argument("--kept-only", action="store_true", help="run no job, and score those that the folder has")
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = options.folder or Path(scratch)
-        folder.mkdir(exist_ok=True)
-        run(folder, options.seed, options.rounds)
+        options.folder = options.folder or Path(scratch)
+        options.folder.mkdir(exist_ok=True)
+        run(options)
 
 
 if __name__ == "__main__":

@@ -67,10 +67,17 @@ class Recorded:
 
 def recorded(case: Case, folder: Path) -> Recorded:
     """A job is run only if the folder has no recording of it."""
-    path = folder / f"{case.name}.recording"
-    if not path.exists():
-        path.write_bytes(pack(_record(case)))
-    return unpack(path.read_bytes(), Recorded)
+    if not is_recorded(case, folder):
+        _path(case, folder).write_bytes(pack(_record(case)))
+    return unpack(_path(case, folder).read_bytes(), Recorded)
+
+
+def is_recorded(case: Case, folder: Path) -> bool:
+    return _path(case, folder).exists()
+
+
+def _path(case: Case, folder: Path) -> Path:
+    return folder / f"{case.name}.recording"
 
 
 @contextmanager
