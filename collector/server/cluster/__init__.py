@@ -27,7 +27,7 @@ def check_settings(settings: Settings) -> None:
                 raise InputError(f"--{name.replace('_', '-')} is for a collector in a cluster; give --nats too")
         return
     if not (find_spec("nats") and find_spec("nkeys")):
-        raise InputError("--nats needs the cluster extra; install it with: pip install 'opcollector[cluster]'")
+        raise InputError("--nats needs the cluster extra; install it in a checkout with: pip install '.[cluster]'")
     share_of(settings)
 
 
