@@ -26,6 +26,10 @@ class Column:
     """Works the value out from the whole row, in place of looking up `key`."""
     optional: bool = False
     """The column is left out if all its values are absent, empty or 0."""
+    spare: bool = False
+    """The column is left out where the table is too wide with it."""
+    whole: bool = False
+    """Its text is never shortened, even if the table is then too wide."""
 
     def value_in(self, row: Row) -> Any:
         return self.value(row) if self.value else row.get(self.key)
@@ -53,9 +57,12 @@ class Table:
 def table_lines(rows: Sequence[Row], columns: Sequence[Column], width: int) -> Iterator[str]:
     """The headings, and a line for each row. Texts are shortened to fit `width`."""
     shown = [column for column in columns if not column.optional or any(map(column.value_in, rows))]
-    lines = [[safe(column.heading) for column in shown]]
-    lines += [[column.text_in(row) for column in shown] for row in rows]
-    wanted = [max(map(cell_len, cells)) for cells in zip(*lines, strict=True)]
+    lines, wanted = _cells(rows, shown)
+    is_too_wide = sum(wanted) + len(_GAP) * (len(shown) - 1) > width
+    if is_too_wide and any(column.spare for column in shown):
+        shown = [column for column in shown if not column.spare]
+        lines, wanted = _cells(rows, shown)
+
     widths = _fit(wanted, shown, width)
     for cells in lines:
         yield _GAP.join(map(_pad, cells, widths, shown)).rstrip()
@@ -66,9 +73,16 @@ def shorten_to_cells(text: str, width: int) -> str:
     return shorten(text, width, measure=cell_len)
 
 
+def _cells(rows: Sequence[Row], columns: Sequence[Column]) -> tuple[list[list[str]], list[int]]:
+    """The cells of each line, and the width that each column wants."""
+    lines = [[safe(column.heading) for column in columns]]
+    lines += [[column.text_in(row) for column in columns] for row in rows]
+    return lines, [max(map(cell_len, cells)) for cells in zip(*lines, strict=True)]
+
+
 def _fit(wanted: Sequence[int], columns: Sequence[Column], width: int) -> list[int]:
     """Figures get the width that they want. Texts share the rest, and narrow ones leave their room to wide ones."""
-    text_places = [place for place, column in enumerate(columns) if column.show is None]
+    text_places = [place for place, column in enumerate(columns) if column.show is None and not column.whole]
     figures_width = sum(wanted) - sum(wanted[place] for place in text_places)
     room = width - figures_width - len(_GAP) * (len(columns) - 1)
     widths = list(wanted)

@@ -9,7 +9,7 @@ import pytest
 from rich.cells import cell_len
 
 from collector.model.tracing.ops import Op
-from tests.daemons import COMMAND, environment
+from tests.daemons import COMMAND, environment, wait_until
 from tests.recordings import send, steps
 
 NAMES = [
@@ -93,6 +93,9 @@ def test_a_csv_with_no_rows_has_the_usual_columns(shared_daemon, odd_run, comman
 def test_runs_fit_the_terminal_with_whole_names(daemon):
     name = "resnet50-imagenet-2031-01-31"
     send(daemon, steps([0], {Op("a"): 5}), name)
+    wait_until(lambda: "GOODPUT" in daemon.cli("runs", env={"COLUMNS": "120"}).stdout)
+    assert daemon.cli("runs", env={"COLUMNS": "40"}).stdout.splitlines()[1].startswith(name)
+
     heading, row = daemon.cli("runs", env={"COLUMNS": "80"}).stdout.splitlines()
     assert len(heading) <= 80
     assert row.startswith(name)

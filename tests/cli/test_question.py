@@ -56,5 +56,5 @@ def test_a_text_field_may_be_left_out(request_for):
 
 @pytest.mark.parametrize("module", ["runs", "views", "diff", "export"])
 def test_these_commands_start_without_numpy(module):
-    code = f"import sys, collector.cli.{module}, collector.cli.remote; sys.exit('numpy' in sys.modules)"
+    code = f"import sys, collector.cli.commands.{module}, collector.cli.remote; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

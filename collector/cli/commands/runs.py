@@ -23,15 +23,15 @@ def _overhead(row: Row) -> str:
 
 
 _RUN_COLUMNS = (
-    Column("name", "RUN"),
+    Column("name", "RUN", whole=True),
     Column("state", "STATE"),
     Column("workers", "WORKERS", number),
     Column("steps", "STEPS", number),
-    Column("events", "EVENTS", number),
+    Column("events", "EVENTS", number, spare=True),
     Column("failed_steps", "FAILED", number, optional=True),
     Column("incomplete_steps", "INCOMPLETE", number, optional=True),
     Column("dropped_steps", "DROPPED", number, optional=True),
-    Column("goodput", "GOODPUT", percent, optional=True),
+    Column("goodput", "GOODPUT", percent, optional=True, spare=True),
     Column("open_findings", "FINDINGS", optional=True),
     Column("overhead", "OVERHEAD", str, value=_overhead),
     Column("last_seen_ns", "LAST SEEN", ago),
