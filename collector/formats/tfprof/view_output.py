@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 from collector.formats.chrome.tree_timeline import tree_timeline_chunks
-from collector.formats.pprof import pprof_of_code_view
 from collector.formats.tfprof.view_result import Result, nest
 from collector.formats.tfprof.view_table import table_lines
 from collector.model.errors import InputError
@@ -56,6 +55,8 @@ def write_file(request: ViewRequest, answer: ViewResponse, write_events: EventWr
     if kind == "file":
         out.writelines(f"{line}\n".encode() for line in table_lines(answer, request.view, options))
     elif kind == "pprof":
+        from collector.formats.pprof import pprof_of_code_view  # it loads numpy, which `view` otherwise starts without
+
         out.write(pprof_of_code_view(nest(answer, MultiGraphNodeProto())))
     elif request.view == ViewRequest.VIEW_GRAPH:
         if len(answer.nodes) == 1:  # only the root
