@@ -13,7 +13,7 @@ from collector.analysis.diagnosis.changes.spans import Span, until_step
 from collector.analysis.diagnosis.changes.spells import MIN_STEPS, Bar, Spell, find_spells, first_slow_step
 from collector.analysis.diagnosis.findings import Cause, Finding, FindingKind, NotJudged, Verdict
 from collector.analysis.diagnosis.job import Job
-from collector.analysis.diagnosis.steps.arrays import Values, median, medians_of_others
+from collector.analysis.diagnosis.steps.arrays import Values, median, medians, medians_of_others
 from collector.analysis.diagnosis.steps.table import StepTable
 from collector.model.units import duration
 
@@ -26,6 +26,7 @@ _LASTING_STEPS = 200
 _EXPLAINED_SINGLY = 6
 _MAX_LOOKED_AT = 64
 _SAME_STEP = 5
+_CROWDED_PART = 0.15
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +86,17 @@ def _gaps(table: StepTable, findings: Sequence[Finding]) -> list[str]:
         reasons.append(f"{few} of {len(table.workers)} workers have too few steps to be compared")
     if alone := sum(len(members) == 1 for members in table.peers.sets):
         reasons.append(f"{alone} of {len(table.workers)} workers have no peer, and are judged as stages")
+
+    names_contention = any(finding.cause is Cause.CONTENTION and finding.is_open for finding in findings)
+    if not names_contention and (part := _latest_cpu_wait(table)) >= _CROWDED_PART:
+        reasons.append(f"workers wait for a CPU for up to {part:.0%} of a step, and such load can hide a slow one")
     return reasons
+
+
+def _latest_cpu_wait(table: StepTable) -> float:
+    """The part of the latest steps that the worker with the longest wait for a CPU has spent waiting."""
+    latest = slice(-_BAR.steps, None)
+    return float(np.max(medians(table.runqueue_ns[:, latest] / table.usual_ns[latest], axis=1)))
 
 
 def _spells(table: StepTable, excess_ns: Values) -> list[Spell]:

@@ -107,6 +107,13 @@ def test_without_waits_it_does_not_say_that_all_is_well():
     assert any(one.kind is FindingKind.STRAGGLER and "wait" in one.reason for one in verdict.not_judged)
 
 
+@pytest.mark.parametrize(("load_ms", "is_judged"), [(2, True), (40, False)])
+def test_load_that_could_hide_a_straggler_is_never_all_well(load_ms, is_judged):
+    verdict = diagnose(Job(LiveRun(2, 80).add(RUNQUEUE, load_ms).add(RUNQUEUE, load_ms / 2, workers=1).profile()))
+    assert not any(one.kind is FindingKind.STRAGGLER for one in verdict.findings)
+    assert any("wait for a CPU" in one.reason for one in verdict.not_judged) != is_judged
+
+
 def test_more_work_on_a_crowded_machine_is_not_contention():
     run = LiveRun(4, 80).add(RUNQUEUE, 26).add(PYTHON, 20, workers=1).add(RUNQUEUE, 40, workers=1)
     assert [(one.cause, one.line) for one in run.findings()] == [(Cause.PYTHON, PYTHON.line)]
