@@ -14,8 +14,9 @@ JOB_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def under_exec(address, run, *command, profile_every=1):
+    """Without the findings at the job's end, so that a test can compare what else it prints."""
     rate = ["--profile-every", str(profile_every)] if profile_every else []
-    return [*COMMAND, "exec", "--run", run, "--server", address, *rate, "--", *map(str, command)]
+    return [*COMMAND, "exec", "--run", run, "--server", address, "--no-findings", *rate, "--", *map(str, command)]
 
 
 def summary(daemon, run):

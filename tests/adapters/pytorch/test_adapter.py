@@ -170,8 +170,8 @@ def test_compiled_code_is_compiled_as_often_and_gives_the_same_loss(job, daemon,
     assert followed.stdout == alone.stdout
     assert followed.stderr.count("\n") == alone.stderr.count("\n")
     assert summary(daemon, run).steps == 5
-    assert products(run).items() >= {2: 2, 3: 2, 4: 2}.items()
-    assert 0 not in products(run)
+    # The optimizer steps within a compiled function, so no two steps in a row are profiled.
+    assert products(run) in ({1: 2, 3: 2}, {2: 2, 4: 2})
 
 
 @pytest.fixture(scope="module")

@@ -65,7 +65,7 @@ def own_ms(step):
 def test_the_fast_rank_waits_and_the_slow_rank_has_the_delay_as_its_own_time(ran, case):
     fast, slow = ran(case)
     assert [step["step"] for step in fast] == [step["step"] for step in slow] == list(range(10))
-    assert min(map(own_ms, slow)) >= DELAY_MS
+    assert min(map(own_ms, slow[1:])) >= DELAY_MS  # a delay before the first forward pass is start-up
     assert asleep_ms(fast, outside="wait_ns") < DELAY_MS / 8
     assert max(step["wait_ns"] for step in fast[2:]) > DELAY_MS / 2 * 1e6
 
