@@ -27,7 +27,7 @@ cluster: install .envs/nats/.ready
 test: install
 	$(PYTEST) -m "not interop"
 
-test-interop: install $(OUTSIDE) $(call envs,oldest newest kubernetes uv)
+test-interop: install $(OUTSIDE) $(call envs,oldest newest kubernetes uv hta)
 	$(PYTEST) -m interop
 
 # The PyTorch tests with the oldest and the newest torch. CI leaves this out: the newest is a CUDA build of over 5 GB.
