@@ -1,7 +1,7 @@
 """Why a device idled. Each gap is put down to what kept the op after it from starting."""
 
 from collections import Counter
-from enum import StrEnum
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ _LAUNCH_LATENCY_NS = 200_000  # at most, from the end of a launch until an idle 
 _LONGEST_QUEUE_GAP_NS = 30_000  # between two queued ops of one stream; after that the second waits for something
 
 
-class Reason(StrEnum):
+class Reason(str, Enum):
     INPUT = "input"
     PYTHON = "python"
     LAUNCH = "launch"
@@ -22,6 +22,10 @@ class Reason(StrEnum):
     STREAM = "stream"
     QUEUE = "queue"
     UNKNOWN = "unknown"
+
+    def __str__(self) -> str:
+        """As with `StrEnum`, which Python 3.10 lacks."""
+        return self.value
 
 
 class Cause(NamedTuple):
