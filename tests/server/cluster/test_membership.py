@@ -9,6 +9,7 @@ import pytest
 from collector.client.transport.connection import CollectorError
 from collector.proto.v1.journal_pb2 import Deletion, Record
 from collector.proto.v1.query_pb2 import Selector
+from collector.server.clock import TOLERANCE_NS
 from collector.server.cluster.partition import partition_of
 from collector.store.directory import FORMAT_VERSION
 from collector.store.jetstream.connection import connect
@@ -129,13 +130,13 @@ def test_a_collector_raises_the_format_of_the_cluster_that_it_joins(start_cluste
 def test_a_run_expires_only_when_all_of_it_is_idle(start_cluster):
     cluster = start_cluster("--retention-days", 1 / 86400)
     first, second = cluster.start(2)
-    # One worker's data is dated ahead, so that it stays busy however slow this machine is.
-    tomorrow_ns = time.time_ns() + 86400 * 10**9
-    fresh = Record(arrival_ns=tomorrow_ns, batch=recordings.batch(recordings.steps([0], worker="awake"), "busy"))
-    append_to_partition(cluster, partition_of("busy", "awake", 6), fresh)
     with queries(second) as client:
 
         def workers_by_run():
+            # One worker keeps sending. Its data is dated ahead, by less than would count as a wrong clock.
+            batch = recordings.batch(recordings.steps([0], worker="awake"), "busy", stream=0)
+            fresh = Record(arrival_ns=time.time_ns() + TOLERANCE_NS * 9 // 10, batch=batch)
+            append_to_partition(cluster, partition_of("busy", "awake", 6), fresh)
             return {run.name: run.workers for run in client.list_runs().runs}
 
         wait_until(lambda: workers_by_run() == {"busy": 1})
