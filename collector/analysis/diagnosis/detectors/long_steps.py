@@ -14,6 +14,7 @@ PLANNED = (Cause.CHECKPOINT, Cause.EVALUATION, Cause.COMPILE)
 _AROUND = 31  # steps whose median is the usual time
 _LONGER_BY = 0.25  # of the usual time
 _SPREADS = 5
+_LEAST_NS = 5_000_000  # Python lets another thread hold the GIL for this long, so less is no stall
 _WARM_UP_STEPS = 5  # of each process
 _MOST = 0.5
 _CROWDED = 0.25  # of the loss, spent waiting for a CPU
@@ -56,7 +57,7 @@ def find_long_steps(table: StepTable) -> list[LongStep]:
             found.append(_blamed(column, lost_ns[column], usual_ns[column], cause, times_ns[:, column]))
 
     lost_ns = unplanned_ns - usual_ns
-    least_ns = np.maximum(_LONGER_BY * usual_ns, _SPREADS * spread(lost_ns))
+    least_ns = np.maximum(_LONGER_BY * usual_ns, max(_SPREADS * spread(lost_ns), _LEAST_NS))
     is_long = is_warm & (table.steps == 1) & (lost_ns > least_ns) & (planned_ns < lost_ns)
     found += _joined(_unplanned(table, _latest(is_long), lost_ns, usual_ns), len(table))
     return sorted(found, key=lambda one: one.column)
