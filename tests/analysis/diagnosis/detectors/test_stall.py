@@ -60,3 +60,11 @@ def test_checkpoints_are_found_where_only_windows_hold_them():
 def test_a_checkpoint_that_no_phase_marks_is_known_by_its_stack(ms, causes):
     saving = Activity((*SLEEP.frames, Frame("torch/serialization.py", 9, "_save")))
     assert [one.cause for one in LiveRun(2, 100).add(saving, ms, workers=0, steps=every(10)).findings()] == causes
+
+
+@pytest.mark.parametrize(("ms", "kinds"), [(1, []), (20, [FindingKind.STALL])])
+def test_the_jitter_of_very_short_steps_is_no_stall(ms, kinds):
+    run = LiveRun(1, 120)
+    run.ms = {activity: times_ms / 1000 for activity, times_ms in run.ms.items()}
+    run.transfer_ms /= 1000
+    assert [one.kind for one in run.add(SLEEP, ms, steps=every(12)).findings()] == kinds
