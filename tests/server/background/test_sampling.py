@@ -4,6 +4,7 @@ import grpc
 import pytest
 
 from collector import Client, CollectorError, QueryClient
+from collector.client.monitor.sampler import Sampler
 from collector.fold.run_state import RunState
 from collector.fold.worker_state import WorkerState
 from collector.model.profile import StepCounts
@@ -25,7 +26,9 @@ def report(client, number, cost_ns):
     return profiled
 
 
-def test_the_daemon_keeps_all_ranks_on_the_same_steps_within_the_budget(shared_daemon, run):
+def test_the_daemon_keeps_all_ranks_on_the_same_steps_within_the_budget(shared_daemon, run, monkeypatch):
+    # The cost of the other layers comes off the budget. It is real CPU time, which these made-up steps do not match.
+    monkeypatch.setattr(Sampler, "overhead", lambda _: None)
     address = shared_daemon.address
     with (
         Client(address, run=run, worker="a") as a,

@@ -20,7 +20,7 @@ def test_a_single_daemon_imports_nothing_of_nats():
 
 def test_without_the_extra_the_flag_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "nats", None)
-    with pytest.raises(InputError, match=r"pip install 'opcollector\[cluster\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[cluster\]'"):
         check_settings(Settings(nats=NOWHERE))
 
 
