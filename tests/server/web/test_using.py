@@ -81,7 +81,8 @@ def test_zooms_outlast_a_change_of_unit_and_a_double_click_selects_nobody(browse
     browser.drag("step-time", (0.2, 0.05), (0.8, 0.5))
     zoomed = range_ns()
     send(daemon, run, ranks(4), range(12, 30), ops_ms={MATMUL: 3000, RELU: 30})
-    browser.wait(f"{STEP_CHART}.layout.yaxis.ticksuffix === ' s'")
+    browser.wait(f"{STEP_CHART}.layout.yaxis.ticksuffix === ' s' && {HEAT_MAP}.data[0].x.length === 30")
+    browser.click("Pause updates")  # Plotly drops a click that comes while it draws
     assert range_ns() == pytest.approx(zoomed) and 0 < zoomed[0] < 100e6 < zoomed[1]
 
     browser.drag("heat-map", (0.2, 0.1), (0.8, 0.9))
@@ -95,6 +96,19 @@ def test_zooms_outlast_a_change_of_unit_and_a_double_click_selects_nobody(browse
 
     browser.click_chart("heat-map", (0.5, 0.6))
     browser.wait("location.search === '?worker=rank-2'")
+
+
+def test_the_link_that_a_click_offered_outlasts_new_data(browser, site, daemon, run):
+    send(daemon, run, ranks(4), range(12))
+    browser.open(f"{site}/runs/{run}")
+    browser.drag("heat-map", (0.2, 0.1), (0.8, 0.9))
+    browser.click_chart("heat-map", (0.5, 0.4))
+    browser.wait_for_text("#heat-map .zoomed", "Select rank-1")
+
+    browser.evaluate("document.querySelector('#heat-map .zoomed').id = 'before-new-data'")
+    send(daemon, run, ranks(4), range(12, 20))
+    browser.wait("!document.getElementById('before-new-data')")
+    assert "Select rank-1" in browser.texts("#heat-map .zoomed a")
 
 
 def test_the_focus_stays_on_next_to_the_last_page(browser, site, daemon, run):

@@ -13,6 +13,7 @@ const CONFIG = { displayModeBar: false, responsive: true, showTips: false, doubl
 const DOUBLE_CLICK_MS = 500; // the default of most desktops
 
 const drawn = new WeakMap();
+const clickedLinks = new WeakMap(); // kept until the zoom changes, since a live chart is drawn again every few seconds
 let plotly;
 
 const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
@@ -47,11 +48,12 @@ function layoutOf(element, chart, zoom) {
 }
 
 // Over a zoomed chart: a way back, and a link to what was clicked or else to the steps that it shows.
-function offerLinks(element, clicked) {
+function offerLinks(element) {
   element.querySelector(".zoomed")?.remove();
   if (!zoomText(element)) return;
   const offers = element.appendChild(make("div", { className: "zoomed" }));
   offers.append(make("button", { textContent: "Zoom out", onclick: () => zoomTo(element, {}) }));
+  const clicked = clickedLinks.get(element);
   if (clicked) offers.append(make("a", { className: "button", href: clicked.href, textContent: clicked.label }));
 
   const { xaxis } = zoomOf(element, 1);
@@ -63,6 +65,7 @@ function offerLinks(element, clicked) {
 }
 
 function zoomTo(element, zoom) {
+  clickedLinks.delete(element);
   setZoom(element, zoom, drawn.get(element).chart.scale);
   draw(element);
 }
@@ -86,8 +89,12 @@ function listen(element) {
   element.on("plotly_click", ({ points }) => {
     const link = drawn.get(element).chart.linkAt?.(points[0]);
     if (!link || isSecondClick) return;
-    if (zoomText(element)) offerLinks(element, link);
-    else following = setTimeout(() => location.assign(link.href), DOUBLE_CLICK_MS);
+    if (zoomText(element)) {
+      clickedLinks.set(element, link);
+      offerLinks(element);
+    } else {
+      following = setTimeout(() => location.assign(link.href), DOUBLE_CLICK_MS);
+    }
   });
   element.on("plotly_relayout", (change) => {
     const zoom = zoomAfter(element, change, drawn.get(element).chart.scale);
