@@ -248,9 +248,11 @@ def train(rank):
     distributed.init_process_group("gloo", f"file://{FOLDER}/rendezvous", rank=rank, world_size=CASE.ranks)
     model, train_on = build()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    # A longer queue would hide a slow loader for many steps, and the fault's first step would be unknown.
+    loader = DataLoader(Batches(), batch_size=None, num_workers=CASE.loaders, prefetch_factor=CASE.loaders or None)
 
     with (FOLDER / "steps.log").open("w", buffering=1) if rank == 0 else nullcontext() as log:
-        for batch in DataLoader(Batches(), batch_size=None, num_workers=CASE.loaders):
+        for batch in loader:
             for neighbour in neighbours:
                 os.kill(neighbour.pid, signal.SIGCONT if is_on("neighbour") else signal.SIGSTOP)
             do_routine(model)
