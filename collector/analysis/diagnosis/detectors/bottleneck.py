@@ -45,6 +45,7 @@ _ADVICE = ADVICE | {
     Cause.LINK: "Overlap the collectives with the backward pass, send less, or accumulate gradients over more batches.",
     Cause.GC: "Call gc.freeze() after set-up, raise gc.set_threshold(), or create fewer Python objects in a step.",
 }
+_ADD_THE_OTHERS = "Add the other workers' data. One worker's cannot tell a slow transfer from a wait for a slow worker."
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +83,12 @@ def find_bottlenecks(job: Job, earlier: Sequence[Finding]) -> Verdict:
 
     named = {finding.cause for finding in earlier if finding.is_open and finding.share and not finding.workers}
     costly = [cost for cost in known.values() if cost.time_ns >= _MIN_SHARES[cost.cause] * step_ns > 0]
-    findings = [_finding(_with_line(job, table, cost), step_ns) for cost in costly if cost.cause not in named]
+    advice = _ADVICE if len(table.workers) > 1 else _ADVICE | {Cause.LINK: _ADD_THE_OTHERS}
+    findings = [
+        _finding(_with_line(job, table, cost), step_ns, advice[cost.cause])
+        for cost in costly
+        if cost.cause not in named
+    ]
     return Verdict(findings, not_judged)
 
 
@@ -94,7 +100,7 @@ def _measured(table: StepTable) -> Iterator[_Cost]:
     yield _Cost(Cause.INPUT, _of_most_workers(table.phase_ns("input")), "input_ns")
     yield _Cost(Cause.GC, median(table.vital("gc_ns")), "gc_ns")
     # The last worker to arrive waits only for the transfer. In a pipeline it waits for the other stages too.
-    if table.has_waits and not table.peers.in_pipeline and len(table.workers) > 1:
+    if table.has_waits and not table.peers.in_pipeline:
         yield _Cost(Cause.LINK, median(lowest(table.wait_ns, axis=0)), "wait_ns")
 
 
@@ -154,7 +160,7 @@ def _with_line(job: Job, table: StepTable, cost: _Cost) -> _Cost:
     return replace(cost, line=line)
 
 
-def _finding(cost: _Cost, step_ns: float) -> Finding:
+def _finding(cost: _Cost, step_ns: float, advice: str) -> Finding:
     where = f", at {cost.line}" if cost.line else ""
     within = f", most of all in {cost.op}" if cost.op else ""
     amount = f"{duration(cost.time_ns)} of a step's {duration(step_ns)}"
@@ -162,7 +168,7 @@ def _finding(cost: _Cost, step_ns: float) -> Finding:
         kind=FindingKind.BOTTLENECK,
         cause=cost.cause,
         sentence=f"{amount} go to {_GOES_TO[cost.cause]}{within}{where}.",
-        advice=_ADVICE[cost.cause],
+        advice=advice,
         share=min(cost.time_ns / step_ns, 1),
         op=cost.op,
         line=cost.line,

@@ -5,7 +5,9 @@ from collector.analysis.diagnosis.diagnose import diagnose
 from collector.analysis.diagnosis.findings import Cause, FindingKind
 from collector.analysis.diagnosis.job import Job
 from collector.formats.files import read_profile
+from tests.analysis.device_time.made_up import call, frame, launched, profile_from
 from tests.analysis.diagnosis.live_runs import COMPILE, GC, INPUT, PYTHON, TRANSFER, LiveRun
+from tests.formats.trace_files import op, step
 
 
 def findings_of(profile):
@@ -46,3 +48,22 @@ def test_a_real_trace_of_small_kernels_is_bound_by_their_launches(traces):
     worst = findings_of(read_profile([traces / "pytorch/h100_bert.json.gz"], note=print))[0]
     assert (worst.kind, worst.cause) == (FindingKind.BOTTLENECK, Cause.LAUNCH)
     assert "modeling_bert.py" in worst.line
+
+
+def test_a_real_trace_of_one_rank_has_its_exposed_collectives_and_asks_for_the_other_ranks(traces):
+    (found,) = findings_of(read_profile([traces / "pytorch/mi300_resnet.json.gz"], note=print))
+    assert (found.kind, found.cause) == (FindingKind.BOTTLENECK, Cause.LINK)
+    assert found.share > 0.5
+    assert "other workers" in found.advice
+
+
+def test_a_loop_that_reads_each_result_is_bound_by_its_synchronizations():
+    """Of each 100 us the device runs for 70, the host takes 20 to hear of that, and 10 to launch the next kernel."""
+    events = [step(1, 0, 2000)]
+    for at in range(0, 2000, 100):
+        events += launched("mm", at=at, runs=(at + 10, at + 80))
+        events += [frame("train.py(7): log", at + 10, 90), op("aten::item", at + 10, 90)]
+        events.append(call("cudaStreamSynchronize", at + 11, 88))
+    (found,) = findings_of(profile_from(*events))
+    assert (found.kind, found.cause, found.line) == (FindingKind.BOTTLENECK, Cause.SYNC, "train.py:7:log")
+    assert found.share == pytest.approx(0.3, abs=0.02)
