@@ -182,6 +182,11 @@ def at_end_of_backward(callback: Callable[[], Any]) -> None:
 # Process groups
 
 
+def microbatches(schedule: Any) -> int | None:
+    """Of a pipeline schedule."""
+    return getattr(schedule, "_n_microbatches", None)
+
+
 def process_groups() -> dict[Any, str]:
     """Those that this process is a member of, with their names."""
     groups: dict[Any, str] = torch.distributed.distributed_c10d._world.pg_names

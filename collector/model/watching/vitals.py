@@ -31,6 +31,7 @@ VITALS = (
     Vital("checkpoint_ns", Summary.SUM, "Time spent writing checkpoints."),
     Vital("evaluation_ns", Summary.SUM, "Time spent evaluating."),
     Vital("recompiles", Summary.SUM, "Compilations of code that had been compiled before."),
+    Vital("microbatches", Summary.LAST, "The parts into which a GPipe or 1F1B pipeline splits the step's batch."),
     Vital("between_ns", Summary.SUM, "Time from the end of the step before to the start of this one."),
     Vital("startup_ns", Summary.SUM, "In a process's first step: the time from the process's start to the step's."),
     Vital("gc_ns", Summary.SUM, "Pauses for Python's garbage collection."),

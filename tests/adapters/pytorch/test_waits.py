@@ -105,6 +105,10 @@ def test_fsdps_wait_for_an_all_gather_is_a_collective_op(ran, daemon):
     assert waiting.count >= 3 * 4  # two layers are gathered for forward and for backward, in three profiled steps
 
 
+def test_a_pipeline_stage_tells_its_microbatches(ran):
+    assert {step["microbatches"] for steps in ran("pipeline") for step in steps[1:]} == {4}
+
+
 def test_a_pipeline_stage_computes_while_its_transfers_are_under_way(ran, daemon):
     ran("pipeline")
     for rank in ("rank-0", "rank-1"):

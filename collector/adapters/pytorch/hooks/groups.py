@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from collector.adapters.pytorch import private
+from collector.adapters.pytorch.hooks import watch
 from collector.adapters.pytorch.hooks.wrapping import instances, shielded, wrap
 
 _PIPELINE_STEPS = 3
@@ -53,6 +54,7 @@ def install() -> None:
     if torch.distributed.is_available():
         for user in _USERS:
             wrap(f"{user.name}.__init__", _noting(user))
+        wrap("torch.distributed.pipelining.schedules:PipelineScheduleSingle.step", _schedule_runs)
 
 
 def note_existing() -> None:
@@ -84,6 +86,13 @@ def note_transfer(group: Any, step: int) -> None:
         steps.append(step)
     if len(steps) >= _PIPELINE_STEPS:
         roles[group] = "pipeline"
+
+
+def _schedule_runs(schedule: Any, *_args: Any, **_kwargs: Any) -> None:
+    """The number of micro-batches tells how much of the stages' work overlaps."""
+    microbatches = private.microbatches(schedule)
+    if microbatches and watch.current is not None:
+        watch.current.meter.set("microbatches", microbatches)
 
 
 def _noting(user: _User) -> Callable[..., Any]:

@@ -9,7 +9,11 @@ from collector.analysis.diagnosis.steps.table import StepTable
 def saved_ns(table: StepTable, own_ns: Values, fixed_ns: Values) -> Values:
     """By column, how much shorter a step is if the workers' own times are `fixed_ns` and not `own_ns`."""
     overlap = _overlap(table)
-    saved: Values = _critical_ns(table, own_ns, overlap) - _critical_ns(table, fixed_ns, overlap)
+    needed_ns = _critical_ns(table, own_ns, overlap)
+    if table.peers.in_pipeline:
+        # A delay may fall into time in which the worker would have waited for another stage, and then it costs less.
+        needed_ns = np.minimum(needed_ns, table.run_ns)
+    saved: Values = np.maximum(needed_ns - _critical_ns(table, fixed_ns, overlap), 0)
     return saved
 
 
@@ -48,9 +52,15 @@ def _critical_ns(table: StepTable, own_ns: Values, overlap: float) -> Values:
 
 
 def _overlap(table: StepTable) -> float:
-    """The part of the other stages' work that runs beside the longest stage's: (m - 1) / m with m microbatches."""
+    """The part of the other stages' work that runs beside the longest stage's: (m - 1) / m with m microbatches.
+
+    Where the workers do not tell m, the recorded steps do, but then the transfers pass for work that is not overlapped.
+    """
     if not table.peers.in_pipeline:
         return 1.0
+    microbatches = median(table.vital("microbatches"))
+    if microbatches >= 1:
+        return 1 - 1 / microbatches
     longest, others = _stages_ns(table, table.own_ns)
     exposed = median((table.run_ns - longest) / np.maximum(others, 1))
     return 1 - float(np.clip(np.nan_to_num(exposed), 0, 1))

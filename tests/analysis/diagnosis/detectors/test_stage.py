@@ -1,7 +1,7 @@
 import pytest
 
 from collector.analysis.diagnosis.findings import FindingKind
-from tests.analysis.diagnosis.live_runs import EXTRA_OPS, PYTHON, LiveRun
+from tests.analysis.diagnosis.live_runs import ALL, EXTRA_OPS, MICROBATCHES, PYTHON, TRANSFER, LiveRun
 
 
 def found_in(run):
@@ -13,6 +13,17 @@ def test_the_share_of_a_long_stage_is_what_an_even_split_gains():
     even = LiveRun(8, 40, stages=4).add(EXTRA_OPS, 15)
     gain = 1 - even.profile().steps["duration_ns"].sum() / run.profile().steps["duration_ns"].sum()
     assert found_in(run) == [(FindingKind.STAGE, ("rank-6", "rank-7"))]
+    assert run.findings()[0].share == pytest.approx(gain, rel=0.1)
+
+
+def test_with_known_microbatches_slow_transfers_do_not_pass_for_work_of_the_stages():
+    def run_with(ms, workers):
+        run = LiveRun(4, 40, stages=2).add(TRANSFER, 40).add(EXTRA_OPS, ms, workers=workers)
+        run.vitals["microbatches"] = MICROBATCHES
+        return run
+
+    run, even = run_with(60, [2, 3]), run_with(30, ALL)
+    gain = 1 - even.profile().steps["duration_ns"].sum() / run.profile().steps["duration_ns"].sum()
     assert run.findings()[0].share == pytest.approx(gain, rel=0.1)
 
 
