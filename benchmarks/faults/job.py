@@ -200,7 +200,7 @@ def inject():
     if is_on("creep"):
         scan_replay_buffer(EXTRA_SECONDS * (here.step - CASE.first) / (CASE.last - CASE.first))
     if is_on("leak"):
-        kept.append(torch.ones(int(CASE.size * 5 * 2**20)))
+        kept.append(torch.ones(int(CASE.size * 2**20)))
     if is_on("checkpoint") and (here.step - CASE.first) % CASE.period == 0:
         save_checkpoint(EXTRA_SECONDS * CASE.period)
     if is_on("lock") or is_on("stop") or is_on("kill"):

@@ -61,14 +61,19 @@ def true_slowdown(recording: Recorded) -> float:
     healthy = is_warm & ((steps < case.first) | (steps > case.last + 2))
     first = case.asked_at - _LATEST_STEPS if case.fault == "creep" else case.first
     faulty = is_warm & (steps >= first) & (steps <= case.asked_at)
-    if case.fault not in ("checkpoint", "uneven"):
-        return float(np.median(times_ns[faulty]) / np.median(times_ns[healthy])) - 1
+    healthy_ns = np.median(times_ns[healthy])
+    if case.fault == "checkpoint":
+        # Over whole periods, or the figure would depend on how many checkpoints happen to fit in.
+        saving = faulty & ((steps - case.first) % case.period == 0)
+        return float(np.median(times_ns[saving]) / healthy_ns - 1) / case.period
+    if case.fault != "uneven":
+        return float(np.median(times_ns[faulty]) / healthy_ns) - 1
 
-    # A median would hide these two. Profiled steps cost the same with and without them, so they are left out.
+    # A median would hide uneven work. Profiled steps cost the same with and without it, so they are left out.
     rows = recording.profile.steps
     profiled = rows["step"][rows["profiled"] > 0]
     is_plain = ~np.isin(steps, [*profiled, *(profiled + 1)])
-    return float(np.mean(times_ns[faulty & is_plain]) / np.median(times_ns[healthy])) - 1
+    return float(np.mean(times_ns[faulty & is_plain]) / healthy_ns) - 1
 
 
 def part_to_win(case: Case) -> float:
