@@ -51,7 +51,9 @@ def find_long_steps(table: StepTable) -> list[LongStep]:
     for cause in PLANNED:
         times_ns = np.nan_to_num(table.phase_ns(MEASURED_CAUSES[cause])) * table.steps
         lost_ns = times_ns.max(axis=0)
-        is_long = is_warm & (lost_ns > _LONGER_BY * usual_ns)
+        is_long = lost_ns > _LONGER_BY * usual_ns
+        if cause is not Cause.CHECKPOINT:  # a job compiles at its start, and may try its evaluation out
+            is_long &= is_warm
         is_long[0] &= cause is not Cause.COMPILE  # the first window has the warm-up in it
         for column in _latest(is_long).tolist():
             found.append(_blamed(column, lost_ns[column], usual_ns[column], cause, times_ns[:, column]))

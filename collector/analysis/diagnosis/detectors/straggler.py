@@ -21,6 +21,8 @@ MIN_WORKERS = 2
 
 _BAR = Bar(excess=0.05, steps=20)
 _CONTENTION_BAR = Bar(excess=0.08, steps=40, large_steps=32)  # on a crowded machine, workers take turns at that
+_SUDDEN_CONTENTION_BAR = Bar(excess=0.17, steps=40)
+_CALM_STEPS = 20
 _FAR_LONGER = 2.5
 _LASTING_STEPS = 200
 _EXPLAINED_SINGLY = 6
@@ -110,7 +112,24 @@ def _spells(table: StepTable, excess_ns: Values) -> list[Spell]:
     unexplained = excess_ns / step_ns
     for spell in spells:
         unexplained[spell.row] = np.nan
-    return spells + find_spells(table, unexplained, _CONTENTION_BAR)
+    return spells + _contention_spells(table, unexplained)
+
+
+def _contention_spells(table: StepTable, excess: Values) -> list[Spell]:
+    """Those that have lasted, and young ones on a machine that was calm until they began."""
+    lasting = find_spells(table, excess, _CONTENTION_BAR)
+    known = {spell.row for spell in lasting}
+    sudden = find_spells(table, excess, _SUDDEN_CONTENTION_BAR)
+    return lasting + [spell for spell in sudden if spell.row not in known and _ends_a_calm(table, spell)]
+
+
+def _ends_a_calm(table: StepTable, spell: Spell) -> bool:
+    """Whether, in the steps before it, workers hardly ever waited half as long for a CPU."""
+    before = slice(spell.span.start)
+    if table.steps[before].sum() < _CALM_STEPS:
+        return False
+    waiting = table.runqueue_ns[:, before] / table.usual_ns[before]
+    return bool(np.quantile(np.nan_to_num(waiting), 0.95) < spell.excess / 2)
 
 
 def _explained(job: Job, spells: Sequence[Spell], excess_ns: Values) -> list[_Fault]:

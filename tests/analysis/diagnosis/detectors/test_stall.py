@@ -50,6 +50,11 @@ def test_the_first_compile_is_no_stall():
     assert LiveRun().add(COMPILE, 90_000, steps=0).add(SLEEP, 9000, steps=1).findings() == []
 
 
+def test_checkpoints_from_the_first_step_on_are_a_stall_since_then():
+    (found,) = LiveRun(2, 50).add(CHECKPOINT, 600, workers=1, steps=slice(0, None, 10)).findings()
+    assert (found.cause, found.since_step) == (Cause.CHECKPOINT, 0)
+
+
 def test_checkpoints_are_found_where_only_windows_hold_them():
     (found,) = LiveRun(8, 1090).add(CHECKPOINT, 3000, workers=0, steps=every(100)).findings(budget=1200)
     assert (found.cause, found.workers, found.is_open) == (Cause.CHECKPOINT, ("rank-0",), True)

@@ -114,6 +114,13 @@ def test_load_that_could_hide_a_straggler_is_never_all_well(load_ms, is_judged):
     assert any("wait for a CPU" in one.reason for one in verdict.not_judged) != is_judged
 
 
+@pytest.mark.parametrize(("usual_ms", "causes"), [(2, [Cause.CONTENTION]), (20, [])])
+def test_a_busy_neighbour_is_named_within_8_steps_if_the_machine_was_calm(usual_ms, causes):
+    run = LiveRun(4, 68).add(RUNQUEUE, usual_ms, steps=slice(0, 60, 3))
+    run.add(RUNQUEUE, 30, workers=1, steps=slice(60, None))
+    assert [one.cause for one in run.findings()] == causes
+
+
 def test_more_work_on_a_crowded_machine_is_not_contention():
     run = LiveRun(4, 80).add(RUNQUEUE, 26).add(PYTHON, 20, workers=1).add(RUNQUEUE, 40, workers=1)
     assert [(one.cause, one.line) for one in run.findings()] == [(Cause.PYTHON, PYTHON.line)]
