@@ -56,7 +56,7 @@ def stream_rates(daemon, old_daemon, no_op):
                 pour(spent.daemon.address, batches)
         if turn in (0, ROUNDS - 1):
             time.sleep(REST_SECONDS)
-            memory.append(psutil.Process(daemon.process.pid).memory_info().rss)
+            memory.append(psutil.Process(daemon.process.pid).memory_info())
     assert counted(daemon, "bench") == OPS * STEPS_PER_ROUND * ROUNDS
     return ours, released, no_op_seconds, memory
 
@@ -113,5 +113,15 @@ def main() -> None:
     print(f"add_step: {added:,.0f} ops/s = {added / tfprof:.1f} x tfprof (target 8)")
     print(f"unary, {CALLERS} callers: {unary:,.0f} calls/s =", end=" ")
     print(f"{unary / unary_ceiling:.0%} of a no-op server's {unary_ceiling:,.0f} (target 50%)")
-    print(f"memory after 10 and 100 million events: {memory[0] / 2**20:.0f} and {memory[-1] / 2**20:.0f} MiB", end=" ")
-    print(f"= {memory[-1] / memory[0] - 1:+.0%} (target within 10%)")
+    report_memory(*memory)
+
+
+def report_memory(early, late):
+    """The kernel may drop pages of the program's files at any time, so memory is also given without them."""
+    sizes = {
+        "resident memory": (early.rss, late.rss),
+        "  without the pages of files": (early.rss - early.shared, late.rss - late.shared),
+    }
+    for name, (before, after) in sizes.items():
+        print(f"{name} after 10 and 100 million events: {before / 2**20:.0f} and {after / 2**20:.0f} MiB", end=" ")
+        print(f"= {after / before - 1:+.0%} (target within 10%)")
