@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from collector.analysis.diagnosis.findings import Finding, FindingKind
-from collector.analysis.diagnosis.steps.arrays import Values, means, medians
-from collector.analysis.diagnosis.steps.replay import saved_ns, share_of
+from collector.analysis.diagnosis.findings import Cause, Finding, FindingKind
+from collector.analysis.diagnosis.steps.arrays import Values, means, median, medians
+from collector.analysis.diagnosis.steps.replay import critical_ns, saved_ns, share_of
 from collector.analysis.diagnosis.steps.table import StepTable
 
 _REPLAYED = (FindingKind.STRAGGLER, FindingKind.STAGE, FindingKind.IMBALANCE)
+_STEPS_BEFORE = 8
 
 
 def with_shares(table: StepTable, findings: Sequence[Finding]) -> list[Finding]:
@@ -30,8 +31,20 @@ def with_shares(table: StepTable, findings: Sequence[Finding]) -> list[Finding]:
 
 
 def share_alone(table: StepTable, own_ns: Values, finding: Finding) -> float:
+    columns = table.columns_of(finding.since_step, finding.until_step)
     lost_ns = saved_ns(table, own_ns, _fixed(table, own_ns, finding))
-    return share_of(table, lost_ns, table.columns_of(finding.since_step, finding.until_step))
+    if finding.cause is Cause.CONTENTION:
+        lost_ns = lost_ns + _slower_transfers_ns(table, columns)
+    return share_of(table, lost_ns, columns)
+
+
+def _slower_transfers_ns(table: StepTable, columns: slice) -> float:
+    """The threads that run a worker's collectives wait for a CPU too. That shows only against the steps before."""
+    if columns.start < _STEPS_BEFORE:
+        return 0.0
+    transfers_ns = table.run_ns - critical_ns(table, table.own_ns)
+    rise_ns = median(transfers_ns[columns]) - median(transfers_ns[: columns.start])
+    return rise_ns if rise_ns > 0 else 0.0
 
 
 def without_stragglers(table: StepTable, findings: Sequence[Finding]) -> Values:

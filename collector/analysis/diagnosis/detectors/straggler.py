@@ -128,8 +128,8 @@ def _ends_a_calm(table: StepTable, spell: Spell) -> bool:
     before = slice(spell.span.start)
     if table.steps[before].sum() < _CALM_STEPS:
         return False
-    waiting = table.runqueue_ns[:, before] / table.usual_ns[before]
-    return bool(np.quantile(np.nan_to_num(waiting), 0.95) < spell.excess / 2)
+    waiting_ns = median(table.runqueue_ns[spell.row, spell.span.columns])
+    return bool(np.quantile(table.runqueue_ns[:, before], 0.95) < waiting_ns / 2)
 
 
 def _explained(job: Job, spells: Sequence[Spell], excess_ns: Values) -> list[_Fault]:

@@ -12,7 +12,18 @@ from collector.proto.v1.query_pb2 import Selector
 from collector.queries.diagnose import DIAGNOSE
 from collector.queries.runner import InMemory, run_query
 from collector.queries.stragglers import STRAGGLERS
-from tests.analysis.diagnosis.live_runs import EXTRA_OPS, GC, INPUT, MS, PYTHON, RUNQUEUE, SLEEP, Activity, LiveRun
+from tests.analysis.diagnosis.live_runs import (
+    EXTRA_OPS,
+    GC,
+    INPUT,
+    MS,
+    PYTHON,
+    RUNQUEUE,
+    SLEEP,
+    TRANSFER,
+    Activity,
+    LiveRun,
+)
 from tests.analysis.diagnosis.runs import run_with
 
 
@@ -119,6 +130,11 @@ def test_a_busy_neighbour_is_named_within_8_steps_if_the_machine_was_calm(usual_
     run = LiveRun(4, 68).add(RUNQUEUE, usual_ms, steps=slice(0, 60, 3))
     run.add(RUNQUEUE, 30, workers=1, steps=slice(60, None))
     assert [one.cause for one in run.findings()] == causes
+
+
+def test_the_share_of_a_busy_neighbour_includes_the_transfers_that_it_slows():
+    run = LiveRun(2, 100).add(RUNQUEUE, 40, workers=1, steps=slice(50, None)).add(TRANSFER, 30, steps=slice(50, None))
+    assert run.findings()[0].share == pytest.approx(70 / 170, rel=0.05)
 
 
 def test_more_work_on_a_crowded_machine_is_not_contention():
