@@ -11,7 +11,7 @@ from collector.analysis.diagnosis.changes.trends import BLOCKS, block_medians, b
 from collector.analysis.diagnosis.detectors.run_wide import Rise, explain_rise, is_crowding, slowed_workers
 from collector.analysis.diagnosis.findings import Finding, FindingKind, NotJudged, Verdict
 from collector.analysis.diagnosis.job import Job
-from collector.analysis.diagnosis.steps.arrays import Values, running_medians, spread
+from collector.analysis.diagnosis.steps.arrays import Values, median, running_medians, spread
 from collector.model.units import duration
 
 _LEAST_BLOCK = 5
@@ -29,18 +29,30 @@ def find_drift(job: Job, earlier: Sequence[Finding]) -> Verdict:
         reason = f"too few steps to tell a trend: it takes {_MIN_STEPS}, not {steps}"
         return Verdict(not_judged=[NotJudged(FindingKind.DRIFT, reason)])
 
-    jumps_ns = np.zeros(len(pace.table))
-    for jump in earlier:
-        is_of_one_op = not jump.evidence.vital
-        if jump.kind is FindingKind.REGRESSION and not is_of_one_op:
-            jumps_ns[pace.table.columns_of(jump.since_step, jump.until_step)] += jump.evidence.excess_ns
-
+    jumps_ns = _known_jumps_ns(job, earlier)
     for series in (pace.work_ns, pace.balanced_ns):
         climb = _first_climb(series - jumps_ns, points_of(pace.table))
         finding = climb and _finding(job, series - jumps_ns, pace.balanced_ns - jumps_ns, climb)
         if finding and not _is_known(finding, earlier):
             return Verdict([finding])
     return Verdict()
+
+
+def _known_jumps_ns(job: Job, earlier: Sequence[Finding]) -> Values:
+    """By column, what the jumps that have been found already add to a step."""
+    pace = job.pace
+    jumps_ns = np.zeros(len(pace.table))
+    for finding in earlier:
+        columns = pace.table.columns_of(finding.since_step, finding.until_step)
+        is_of_one_op = not finding.evidence.vital
+        if finding.kind is FindingKind.REGRESSION and not is_of_one_op:
+            jumps_ns[columns] += finding.evidence.excess_ns
+        elif finding.kind is FindingKind.IMBALANCE and columns.start > _WARM_UP:
+            # Uneven work raises the median worker's time too, and noisily enough to look gradual.
+            before_ns = median(pace.work_ns[: columns.start][-_MIN_STEPS:])
+            after_ns = median(pace.work_ns[columns][:_MIN_STEPS])
+            jumps_ns[columns] += np.nan_to_num(after_ns - before_ns)
+    return jumps_ns
 
 
 def _first_climb(series: Values, points: Values) -> Span | None:

@@ -1,6 +1,6 @@
 """The slowest worker changes from step to step, as with sequences of uneven lengths, and the run waits for it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from collector.analysis.diagnosis.causes.explain import Explanation, explain
 from collector.analysis.diagnosis.causes.wording import finding_of, period, took
 from collector.analysis.diagnosis.changes.spans import Span, high_spans, since_step, until_step, votes_of
 from collector.analysis.diagnosis.changes.spells import MIN_STEPS
+from collector.analysis.diagnosis.detectors.regression import run_jumps
 from collector.analysis.diagnosis.detectors.straggler import why_not_comparable
 from collector.analysis.diagnosis.findings import Cause, Finding, FindingKind, NotJudged, Verdict
 from collector.analysis.diagnosis.job import Job
@@ -28,6 +29,7 @@ from collector.analysis.diagnosis.steps.table import StepTable
 from collector.model.units import duration
 
 _MIN_LOSS = 0.07  # of the step
+_MIN_NEW_LOSS = 0.03
 _MIN_SPREAD = 0.05  # of the step, among peers. The slowest of very many is far out even where they differ little
 _MIN_STEPS = 32
 _MIN_CELLS = 128  # with which many workers make up for few steps
@@ -54,13 +56,17 @@ def find_imbalance(job: Job, earlier: Sequence[Finding]) -> Verdict:
     loss = np.minimum(lost_ns, lost_running_ns) / np.maximum(table.run_ns, 1)
     loss[table.steps > 1] = np.nan  # a window's means hide the differences
 
-    findings = []
-    for span in _spans(loss):
-        steps = np.count_nonzero(~np.isnan(loss[span.columns]))
-        is_long = steps >= (needed if 2 * span.size > len(table) else _MIN_STEPS)
-        if is_long and median(loss[span.columns]) >= _MIN_LOSS and _takes_turns(table, running_ns, span):
-            findings.append(_finding(job, own_ns, lost_ns, span))
-    return Verdict(findings)
+    def is_long(span: Span) -> bool:
+        steps = int(np.count_nonzero(~np.isnan(loss[span.columns])))
+        return steps >= (needed if 2 * span.size > len(table) else _MIN_STEPS)
+
+    def uneven(spans: Iterable[Span]) -> list[Span]:
+        return [span for span in spans if is_long(span) and _takes_turns(table, running_ns, span)]
+
+    spans = uneven(span for span in _spans(loss) if median(loss[span.columns]) >= _MIN_LOSS)
+    if not spans:
+        spans = uneven(_spans_after_jumps(job, loss))[:1]
+    return Verdict([_finding(job, own_ns, lost_ns, span) for span in spans])
 
 
 def _spans(loss: Values) -> list[Span]:
@@ -70,6 +76,17 @@ def _spans(loss: Values) -> list[Span]:
         return []
     level = max(median(loss[guess.columns]) for guess in guesses)
     return high_spans(votes_of(smooth, level / 4, level * 3 / 4), MIN_STEPS / 2)
+
+
+def _spans_after_jumps(job: Job, loss: Values) -> Iterator[Span]:
+    """Noise can cause a small loss. One that began when the steps became longer is the work that was added then."""
+    steps = job.pace.table
+    for jump in run_jumps(job):
+        columns = job.own_times.columns_of(steps.first_step[jump.span.start], steps.last_step[jump.span.stop - 1])
+        before = median(loss[: columns.start])
+        after = median(loss[columns])
+        if after >= _MIN_NEW_LOSS and after >= 2 * before:
+            yield Span(columns.start, columns.stop)
 
 
 def _takes_turns(table: StepTable, own_ns: Values, span: Span) -> bool:

@@ -35,7 +35,7 @@ def find_regressions(job: Job, earlier: Sequence[Finding]) -> Verdict:
         reason = f"too few steps to tell a regression: it takes {MIN_STEPS}, not {steps}"
         return Verdict(not_judged=[NotJudged(FindingKind.REGRESSION, reason)])
 
-    jumps = _run_jumps(job)
+    jumps = run_jumps(job)
     own_faults = [jump for jump in jumps if not _belongs_to_workers(job, jump, earlier)]
     findings = [_of_jump(job, jump, jumps) for jump in own_faults[-_MAX_FINDINGS:]]
     for rise in find_op_rises(job):
@@ -44,7 +44,7 @@ def find_regressions(job: Job, earlier: Sequence[Finding]) -> Verdict:
     return Verdict(findings)
 
 
-def _run_jumps(job: Job) -> list[Jump]:
+def run_jumps(job: Job) -> list[Jump]:
     """Those of the workers' own work, and then those that only the whole step shows, as with a slower network."""
     pace = job.pace
     jumps = [

@@ -24,6 +24,11 @@ def test_uneven_work_is_one_finding_that_accuses_nobody(workers, since):
     assert found.share == pytest.approx((slowest_ms - 35) / (100 + slowest_ms), rel=0.2)
 
 
+def test_a_little_uneven_work_that_begins_in_mid_run_is_not_taken_for_a_regression():
+    (found,) = uneven(3, 60, most_ms=25).findings()
+    assert (found.kind, found.since_step) == (FindingKind.IMBALANCE, pytest.approx(60, abs=5))
+
+
 def test_taking_turns_at_a_cpu_is_no_uneven_work():
     assert uneven(4, 0, RUNQUEUE, most_ms=50).findings() == []
 
