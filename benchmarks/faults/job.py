@@ -270,6 +270,8 @@ def train(rank):
         neighbour.kill()
     distributed.barrier()
     distributed.destroy_process_group()
+    # Freeing DDP would join gloo's threads while it holds the GIL, and one that lags behind still needs the GIL.
+    kept.append(model)
 
 
 def main():

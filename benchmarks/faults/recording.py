@@ -111,11 +111,23 @@ def _record(case: Case) -> Recorded:
         with running(case, folder, under_exec(daemon, case)) as job:
             if case.stops_the_run:
                 alarm = _wait_for_alarm(daemon, case, folder, job)
-            elif job.wait(LONGEST_JOB_SECONDS):
-                raise RuntimeError(f"{case.name} failed: {(folder / 'output').read_text()}")
+            else:
+                _wait_for_end(daemon, case, folder, job)
         daemon.stop()
         ends_ns = [int(line) for line in (folder / "steps.log").read_text().split()]
         return Recorded(case, ends_ns, asyncio.run(_load(daemon.data_dir, case.name)), alarm)
+
+
+def _wait_for_end(daemon: Daemon, case: Case, folder: Path, job: subprocess.Popen) -> None:
+    try:
+        status = job.wait(LONGEST_JOB_SECONDS)
+    except subprocess.TimeoutExpired:
+        steps = len((folder / "steps.log").read_text().split())
+        with QueryClient(daemon.address) as queries:
+            findings = queries.diagnose(case.name).findings
+        raise RuntimeError(f"{case.name} is stuck after {steps} of {case.steps} steps: {findings}") from None
+    if status:
+        raise RuntimeError(f"{case.name} failed: {(folder / 'output').read_text()}")
 
 
 def _wait_for_alarm(daemon: Daemon, case: Case, folder: Path, job: subprocess.Popen) -> Alarm | None:
