@@ -70,6 +70,7 @@ def main() -> None:
         optimizer.step()
         if rank == 0 and step % 20 == 0:
             print(f"step {step}: loss {loss.item():.3f}", flush=True)
+    del model  # if DDP outlives a gloo group, freeing it can deadlock
     distributed.destroy_process_group()
 
 
