@@ -7,6 +7,7 @@ from collector.analysis.diagnosis.detectors.bottleneck import find_bottlenecks
 from collector.analysis.diagnosis.detectors.drift import find_drift
 from collector.analysis.diagnosis.detectors.imbalance import find_imbalance
 from collector.analysis.diagnosis.detectors.leak import find_leaks
+from collector.analysis.diagnosis.detectors.noise import note_noise
 from collector.analysis.diagnosis.detectors.regression import find_regressions
 from collector.analysis.diagnosis.detectors.stage import find_long_stages
 from collector.analysis.diagnosis.detectors.stall import find_stalls
@@ -34,6 +35,7 @@ DETECTORS: tuple[Detector, ...] = (
     find_stalls,
     find_leaks,
     find_bottlenecks,
+    note_noise,
 )
 
 _STOPS_THE_RUN = (FindingKind.HANG, FindingKind.DIED)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from collector.analysis.diagnosis.diagnose import diagnose
+from collector.analysis.diagnosis.job import Job
 from tests.analysis.diagnosis.live_runs import ALL, RUNQUEUE, TRANSFER, LiveRun
 
 
@@ -14,6 +16,13 @@ def test_stays_quiet_with_warm_up_logging_and_evaluation(workers, stages, noise,
     if is_crowded:
         run.crowded()
     assert [one.sentence for until in (*range(2, 40, 6), *range(60, 600, 90)) for one in run.findings(until)] == []
+
+
+@pytest.mark.parametrize(("most_ms", "kinds"), [(5, set()), (50, {"straggler", "imbalance", "regression", "drift"})])
+def test_noise_that_could_hide_a_fault_is_told(most_ms, kinds):
+    run = LiveRun(4, 100)
+    verdict = diagnose(Job(run.add(TRANSFER, run.rng.uniform(0, most_ms, 100)).profile()))
+    assert {one.kind.value for one in verdict.not_judged if "noise can hide" in one.reason} == kinds
 
 
 def test_old_steps_in_windows_raise_nothing():

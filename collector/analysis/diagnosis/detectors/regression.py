@@ -30,10 +30,8 @@ _CAUSE_OF_KIND = {Kind.INPUT: Cause.INPUT, Kind.COLLECTIVE: Cause.LINK}
 
 
 def find_regressions(job: Job, earlier: Sequence[Finding]) -> Verdict:
-    steps = int(job.pace.table.steps.sum())
-    if steps < MIN_STEPS and len(op_windows(job)) < MIN_PROFILED:
-        reason = f"too few steps to tell a regression: it takes {MIN_STEPS}, not {steps}"
-        return Verdict(not_judged=[NotJudged(FindingKind.REGRESSION, reason)])
+    if lacking := why_too_short(job):
+        return Verdict(not_judged=[NotJudged(FindingKind.REGRESSION, lacking)])
 
     jumps = run_jumps(job)
     own_faults = [jump for jump in jumps if not _belongs_to_workers(job, jump, earlier)]
@@ -42,6 +40,14 @@ def find_regressions(job: Job, earlier: Sequence[Finding]) -> Verdict:
         if not any(_covers(finding, rise) for finding in (*earlier, *findings)):
             findings.append(_of_op(job, rise))
     return Verdict(findings)
+
+
+def why_too_short(job: Job) -> str:
+    """What is lacking to tell any regression, or "" if nothing is."""
+    steps = int(job.pace.table.steps.sum())
+    if steps < MIN_STEPS and len(op_windows(job)) < MIN_PROFILED:
+        return f"too few steps to tell a regression: it takes {MIN_STEPS}, not {steps}"
+    return ""
 
 
 def run_jumps(job: Job) -> list[Jump]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from collector.analysis.diagnosis.changes.jumps import MIN_SIDE, STEP_RATIOS
 from collector.analysis.diagnosis.detectors.op_rises import MIN_PROFILED, OpRise, find_op_rises, op_windows
-from collector.analysis.diagnosis.detectors.regression import began_together, change, op_sentence
+from collector.analysis.diagnosis.detectors.regression import began_together, change, op_sentence, why_too_short
 from collector.analysis.diagnosis.findings import Finding, FindingKind, Verdict
 from collector.analysis.diagnosis.job import Job
 from collector.analysis.diagnosis.steps.arrays import median
@@ -26,8 +26,11 @@ def list_rises(job: Job, verdict: Verdict) -> RegressionsResponse:
             rows.append(row)
     rows.sort(key=lambda row: (row.before_ns - row.after_ns, row.name))
 
-    lacking = [one.reason for one in verdict.not_judged if one.kind is FindingKind.REGRESSION]
-    coverage = job.profile.noting(*(lacking or _notes_on_ops(job))).coverage()
+    notes = [one.reason for one in verdict.not_judged if one.kind is FindingKind.REGRESSION]
+    lacking = why_too_short(job)
+    if not lacking:
+        notes += _notes_on_ops(job)
+    coverage = job.profile.noting(*notes).coverage()
     return RegressionsResponse(regressions=rows, judged=not lacking, coverage=coverage)
 
 
