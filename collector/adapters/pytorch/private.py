@@ -110,8 +110,18 @@ def is_recompiling(callback_arguments: Sequence[Any]) -> bool:
     """Call when a compilation starts. A lazy backward pass and the recording of a CUDA graph are no recompilations."""
     if callback_arguments and callback_arguments[0].callback_trigger.name != "DYNAMO":
         return False
-    compile_id = torch._guards.CompileContext.current_compile_id()
+    compile_id = torch._guards.CompileContext.current_compile_id() or _coming_compile_id()
     return bool(compile_id and compile_id.frame_compile_id)
+
+
+def _coming_compile_id() -> Any:
+    """Torch 2.4 runs the callbacks before it makes the id current."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_compile" and frame.f_globals.get("__name__") == "torch._dynamo.convert_frame":
+            return frame.f_locals.get("compile_id")
+        frame = frame.f_back
+    return None
 
 
 def may_run_compiled_code() -> bool:

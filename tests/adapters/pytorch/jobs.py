@@ -98,6 +98,8 @@ def users_profilers():
         for _ in range(12):
             train(optimizer)
             profiler.step()
+    if not hasattr(profiler, "acc_events"):  # torch 2.4 always adds the events of earlier cycles
+        cycles[1] -= cycles[0]
 
     def on_another_thread():
         with profile() as profiler:
