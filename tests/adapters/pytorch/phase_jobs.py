@@ -72,9 +72,9 @@ def phases():
     pause(300)  # start-up
     batches = iter(DataLoader(Samples()))
     for step in range(10):
-        if step == 7:
+        if step in (3, 5, 7):
             torch.save(SlowToSave(), "checkpoint.pt")
-        if step == 8:
+        if step in (6, 8):
             evaluate(model)
         for _ in range(2):
             model(next(batches)).sum().backward()
