@@ -51,7 +51,7 @@ FAULTS = (
 class Case:
     """One job. The fault is on the ranks `at`, from step `first` to `last`, and adds `size` times a step.
 
-    A leak keeps `size` times 4 MiB in each step; more would slow it too. A checkpoint is written every `period` steps.
+    A leak keeps `size` times 4 MiB in each step. A checkpoint is written every `period` steps.
     """
 
     name: str
