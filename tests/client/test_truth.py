@@ -141,3 +141,8 @@ def test_the_export_has_the_same_time(job, shared_daemon, tmp_path):
     rows = shared_daemon.json("stacks", job.run, "--limit", 0)
     assert sum(sample.value[0] for sample in profile.sample) == sum(row["time_ns"] for row in rows)
     assert {"wall", "spin", "steps", "w"} <= set(profile.string_table)
+
+
+def test_a_job_learns_how_much_cpu_time_its_machine_is_denied(job):
+    percents = [step["cpu_stolen_percent"] for step in job.steps if "cpu_stolen_percent" in step]
+    assert percents and all(0 <= percent <= 100 for percent in percents)

@@ -60,6 +60,30 @@ class ResidentMemory:
         return None if pages is None else pages * mmap.PAGESIZE
 
 
+class StolenTime:
+    """The CPU time that a virtual machine wanted, and that its hypervisor gave to others."""
+
+    def __init__(self, stat: Path = Path("/proc/stat")) -> None:
+        self._stat = stat
+        self._stolen_before = 0
+        self._wanted_before: int | None = None
+
+    def read_percent(self) -> int | None:
+        """Of all the CPU time that the machine has wanted since the reading before."""
+        try:
+            with self._stat.open("rb") as file:
+                user, nice, system, _idle, _iowait, irq, softirq, stolen = map(int, file.readline().split()[1:9])
+        except (OSError, ValueError):
+            return None
+        wanted = user + nice + system + irq + softirq + stolen
+        stolen_before, wanted_before = self._stolen_before, self._wanted_before
+        self._stolen_before, self._wanted_before = stolen, wanted
+        # The counters can run backwards when the machine is moved to another host.
+        if wanted_before is None or wanted <= wanted_before or stolen < stolen_before:
+            return None
+        return min(round(100 * (stolen - stolen_before) / (wanted - wanted_before)), 100)
+
+
 def memory_limit_bytes(root: Path = Path("/")) -> int | None:
     """The lowest limit among this process's cgroups and their parents, or else the machine's memory."""
     limits = []

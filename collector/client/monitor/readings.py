@@ -36,6 +36,7 @@ class Readings:
         self._device_reader: DeviceReader | None = None
         self._limit_bytes: int | None = None
         self._gauge_readings = 0
+        self._stolen_time = host.StolenTime()
 
     def add_gauge(self, read: Callable[[], Mapping[str, int]]) -> None:
         """`read` is called about once a second. Its latest vitals go into each step that is measured in full."""
@@ -63,6 +64,8 @@ class Readings:
             self._limit_bytes = host.memory_limit_bytes()
         self._gauge_readings += 1
         gauges = {"memory_limit_bytes": self._limit_bytes} if self._limit_bytes else {}
+        if (stolen_percent := self._stolen_time.read_percent()) is not None:
+            gauges["cpu_stolen_percent"] = stolen_percent
         gauges.update(self._device_gauges())
         for read in list(self._gauges):
             gauges.update(_call(self._gauges, read) or {})

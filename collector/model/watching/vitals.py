@@ -38,6 +38,7 @@ VITALS = (
     Vital("cpu_ns", Summary.SUM, "CPU time of the thread that runs the steps."),
     Vital("python_ns", Summary.SUM, "Time in which the job held the GIL. It is sampled, so only a mean tells."),
     Vital("runqueue_ns", Summary.SUM, "Time for which that thread wanted a CPU and got none."),
+    Vital("cpu_stolen_percent", Summary.LAST, "The part of the machine's wanted CPU time that a hypervisor withheld."),
     Vital("unwatched", Summary.SUM, "1 in a step that ran with the layers off, to show what they cost."),
     Vital("rss_bytes", Summary.MAX, "Resident memory at the step's end."),
     Vital("memory_limit_bytes", Summary.LAST, "The most resident memory that the worker can have."),
