@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from collector.analysis.diagnosis.causes.stolen_time import with_stolen_time
 from collector.analysis.diagnosis.detectors.bottleneck import find_bottlenecks
+from collector.analysis.diagnosis.detectors.doubts import note_doubts
 from collector.analysis.diagnosis.detectors.drift import find_drift
 from collector.analysis.diagnosis.detectors.imbalance import find_imbalance
-from collector.analysis.diagnosis.detectors.leak import find_leaks
-from collector.analysis.diagnosis.detectors.noise import note_noise
+from collector.analysis.diagnosis.detectors.leak import find_leaks, with_their_stragglers
 from collector.analysis.diagnosis.detectors.regression import find_regressions
 from collector.analysis.diagnosis.detectors.stage import find_long_stages
 from collector.analysis.diagnosis.detectors.stall import find_stalls
@@ -35,7 +36,7 @@ DETECTORS: tuple[Detector, ...] = (
     find_stalls,
     find_leaks,
     find_bottlenecks,
-    note_noise,
+    note_doubts,
 )
 
 _STOPS_THE_RUN = (FindingKind.HANG, FindingKind.DIED)
@@ -50,7 +51,9 @@ def diagnose(job: Job) -> Verdict:
         findings += verdict.findings
         not_judged += verdict.not_judged
 
-    located = [_with_places(finding, job.profile) for finding in with_shares(job.own_times, findings)]
+    findings = with_shares(job.own_times, with_their_stragglers(job, findings))
+    findings = [with_stolen_time(job, finding) for finding in findings]
+    located = [_with_places(finding, job.profile) for finding in findings]
     return Verdict(sorted(with_logged(located, job.profile, job.now_ns), key=_order), not_judged)
 
 

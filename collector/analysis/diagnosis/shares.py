@@ -32,7 +32,9 @@ def with_shares(table: StepTable, findings: Sequence[Finding]) -> list[Finding]:
 
 def share_alone(table: StepTable, own_ns: Values, finding: Finding) -> float:
     columns = table.columns_of(finding.since_step, finding.until_step)
-    lost_ns = saved_ns(table, own_ns, _fixed(table, own_ns, finding))
+    # A stage's work is on its micro-batches, which the next stage waits for.
+    may_be_hidden = finding.kind is not FindingKind.STAGE
+    lost_ns = saved_ns(table, own_ns, _fixed(table, own_ns, finding), may_be_hidden=may_be_hidden)
     if finding.cause is Cause.CONTENTION:
         lost_ns = lost_ns + _slower_transfers_ns(table, columns)
     return share_of(table, lost_ns, columns)

@@ -10,7 +10,8 @@ from collector.analysis.diagnosis.causes.explain import Explanation, explain
 from collector.analysis.diagnosis.causes.wording import finding_of, period, took
 from collector.analysis.diagnosis.changes.spans import Span, high_spans, since_step, until_step, votes_of
 from collector.analysis.diagnosis.changes.spells import MIN_STEPS
-from collector.analysis.diagnosis.detectors.regression import run_jumps
+from collector.analysis.diagnosis.detectors.regression import jumps_of
+from collector.analysis.diagnosis.detectors.run_wide import Rise, is_crowding
 from collector.analysis.diagnosis.detectors.straggler import why_not_comparable
 from collector.analysis.diagnosis.findings import Cause, Finding, FindingKind, NotJudged, Verdict
 from collector.analysis.diagnosis.job import Job
@@ -29,8 +30,10 @@ from collector.analysis.diagnosis.steps.table import StepTable
 from collector.model.units import duration
 
 _MIN_LOSS = 0.07  # of the step
-_MIN_NEW_LOSS = 0.03
 _MIN_SPREAD = 0.05  # of the step, among peers. The slowest of very many is far out even where they differ little
+_MIN_NEW_LOSS = 0.015
+_MIN_NEW_SPREAD = 0.025
+_PART_OF_A_JUMP = 0.15  # even among two workers, a third of what uneven work adds is lost to waiting
 _MIN_STEPS = 32
 _MIN_CELLS = 128  # with which many workers make up for few steps
 _MOSTLY_ONE = 0.8  # a worker that is the slowest this often is on its way to being a straggler
@@ -60,12 +63,12 @@ def find_imbalance(job: Job, earlier: Sequence[Finding]) -> Verdict:
         steps = int(np.count_nonzero(~np.isnan(loss[span.columns])))
         return steps >= (needed if 2 * span.size > len(table) else _MIN_STEPS)
 
-    def uneven(spans: Iterable[Span]) -> list[Span]:
-        return [span for span in spans if is_long(span) and _takes_turns(table, running_ns, span)]
+    def uneven(spans: Iterable[Span], least_spread: float) -> list[Span]:
+        return [span for span in spans if is_long(span) and _takes_turns(table, running_ns, span, least_spread)]
 
-    spans = uneven(span for span in _spans(loss) if median(loss[span.columns]) >= _MIN_LOSS)
+    spans = uneven((span for span in _spans(loss) if median(loss[span.columns]) >= _MIN_LOSS), _MIN_SPREAD)
     if not spans:
-        spans = uneven(_spans_after_jumps(job, loss))[:1]
+        spans = uneven(_spans_after_jumps(job, loss), _MIN_NEW_SPREAD)[:1]
     return Verdict([_finding(job, own_ns, lost_ns, span) for span in spans])
 
 
@@ -80,23 +83,25 @@ def _spans(loss: Values) -> list[Span]:
 
 def _spans_after_jumps(job: Job, loss: Values) -> Iterator[Span]:
     """Noise can cause a small loss. One that began when the steps became longer is the work that was added then."""
-    steps = job.pace.table
-    for jump in run_jumps(job):
+    pace, steps = job.pace, job.pace.table
+    for jump in jumps_of(job, pace.step_ns):
         columns = job.own_times.columns_of(steps.first_step[jump.span.start], steps.last_step[jump.span.stop - 1])
-        before = median(loss[: columns.start])
-        after = median(loss[columns])
-        if after >= _MIN_NEW_LOSS and after >= 2 * before:
+        before = trimmed_mean(loss[: columns.start])
+        after = trimmed_mean(loss[columns])
+        before_ns, after_ns = jump.levels(pace.step_ns)
+        least = max(_MIN_NEW_LOSS, before, _PART_OF_A_JUMP * (1 - before_ns / after_ns))
+        if after - before >= least and not is_crowding(job, Rise(jump.before, jump.after)):
             yield Span(columns.start, columns.stop)
 
 
-def _takes_turns(table: StepTable, own_ns: Values, span: Span) -> bool:
+def _takes_turns(table: StepTable, own_ns: Values, span: Span, least_spread: float) -> bool:
     """Whether peers differ widely within a step, beyond what each always differs by, and none is always the slowest."""
     step_ns = median(table.run_ns[span.columns])
     for members in table.peers.sets:
         times_ns = own_ns[members, span.columns][:, table.steps[span.columns] == 1]
         # A worker is a part of its peers' mean, which brings the two closer the fewer they are.
         deviations = (times_ns - means(times_ns, axis=0)) * (len(members) / max(len(members) - 1, 1)) ** 0.5
-        is_wide = spread(deviations - medians(deviations, axis=1)[:, None]) >= _MIN_SPREAD * step_ns
+        is_wide = spread(deviations - medians(deviations, axis=1)[:, None]) >= least_spread * step_ns
         slowest = np.nan_to_num(times_ns).argmax(axis=0)
         if is_wide and np.bincount(slowest).max() < _MOSTLY_ONE * len(slowest):
             return True

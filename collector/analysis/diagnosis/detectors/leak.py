@@ -1,7 +1,7 @@
 """Memory that keeps growing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,9 @@ _MIN_STEPS = BLOCKS * _LEAST_BLOCK
 _MIN_GROWTH_BYTES = 16 * 2**20
 _MIN_GROWTH = 0.02  # of the memory in use
 _LATE_GROWTH = 0.7  # of the earlier growth; a cache that fills up grows ever less
+_MOST_NS_PER_BYTE = 5  # to get fresh memory from the kernel and fill it, in a virtual machine too
+_SAME_STEP = 5
+_CAUSES_OF_FILLING = (Cause.OP, Cause.PYTHON, Cause.UNKNOWN)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +63,32 @@ def find_leaks(job: Job, earlier: Sequence[Finding]) -> Verdict:
     return Verdict(
         not_judged=[NotJudged(FindingKind.LEAK, reason if most_steps else "no step has a figure for memory")]
     )
+
+
+def with_their_stragglers(job: Job, findings: Sequence[Finding]) -> list[Finding]:
+    """A worker that is slow only because it fills fresh memory has one fault. Its leak gets the straggler's line."""
+    leak = next((one for one in findings if one.kind is FindingKind.LEAK and one.evidence.vital == "rss_bytes"), None)
+    if leak is None:
+        return list(findings)
+    straggler = next((one for one in findings if _is_cost_of(job, leak, one)), None)
+    if straggler is None:
+        return list(findings)
+
+    where = f", at {straggler.line}" if straggler.line else ""
+    cost = f"Filling that memory takes {duration(straggler.evidence.excess_ns)} a step{where}."
+    joined = replace(leak, sentence=f"{leak.sentence} {cost}", line=straggler.line)
+    return [joined if one is leak else one for one in findings if one is not straggler]
+
+
+def _is_cost_of(job: Job, leak: Finding, other: Finding) -> bool:
+    if other.kind is not FindingKind.STRAGGLER or other.cause not in _CAUSES_OF_FILLING:
+        return False
+    if other.workers != leak.workers or other.since_step is None or leak.since_step is None:
+        return False
+    steps = max(int(job.table.last_step[-1]) - leak.since_step, 1)
+    bytes_per_step = (leak.evidence.value - leak.evidence.usual) / steps
+    is_no_older = other.since_step >= leak.since_step - _SAME_STEP
+    return is_no_older and other.evidence.excess_ns <= _MOST_NS_PER_BYTE * bytes_per_step
 
 
 def _since_last_start(table: StepTable) -> StepTable:

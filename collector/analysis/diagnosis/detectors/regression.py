@@ -33,7 +33,7 @@ def find_regressions(job: Job, earlier: Sequence[Finding]) -> Verdict:
     if lacking := why_too_short(job):
         return Verdict(not_judged=[NotJudged(FindingKind.REGRESSION, lacking)])
 
-    jumps = run_jumps(job)
+    jumps = _run_jumps(job)
     own_faults = [jump for jump in jumps if not _belongs_to_workers(job, jump, earlier)]
     findings = [_of_jump(job, jump, jumps) for jump in own_faults[-_MAX_FINDINGS:]]
     for rise in find_op_rises(job):
@@ -50,21 +50,21 @@ def why_too_short(job: Job) -> str:
     return ""
 
 
-def run_jumps(job: Job) -> list[Jump]:
+def _run_jumps(job: Job) -> list[Jump]:
     """Those of the workers' own work, and then those that only the whole step shows, as with a slower network."""
     pace = job.pace
     jumps = [
         jump
-        for jump in _jumps_of(job, pace.work_ns)
+        for jump in jumps_of(job, pace.work_ns)
         if jump.rise(pace.balanced_ns) >= _LEAST_EFFECT * jump.levels(pace.balanced_ns)[0]
     ]
-    for jump in _jumps_of(job, pace.balanced_ns):
+    for jump in jumps_of(job, pace.balanced_ns):
         if not any(_is_same(jump, other) for other in jumps):
             jumps.append(jump)
     return sorted((jump for jump in jumps if not _is_passing_load(job, jump)), key=lambda jump: jump.span)
 
 
-def _jumps_of(job: Job, series: Values) -> list[Jump]:
+def jumps_of(job: Job, series: Values) -> list[Jump]:
     return find_jumps(series, points_of(job.pace.table), STEP_RATIOS, _TESTS)
 
 

@@ -29,7 +29,9 @@ class Pace:
     def of(cls, table: StepTable) -> "Pace":
         step_ns = table.run_ns - highest(table.planned_ns, axis=0)
         transfer_ns = step_ns - critical_ns(table, table.work_ns)
-        balanced_ns = transfer_ns + critical_ns(table, typical_ns(table, table.work_ns))
+        # The replay of a pipeline can overstate a step, as where the other stages hide a worker's delay.
+        balanced_ns = np.maximum(transfer_ns, 0) + critical_ns(table, typical_ns(table, table.work_ns))
+        balanced_ns = np.minimum(balanced_ns, step_ns)
         running_ns = critical_ns(table, typical_ns(table, table.work_ns - table.runqueue_ns))
         work_ns = running_ns + median(balanced_ns - running_ns)
         if 2 * np.isnan(balanced_ns).sum() > len(table):  # most steps have no wait to go by

@@ -6,12 +6,14 @@ from collector.analysis.diagnosis.steps.arrays import Values, highest, low_media
 from collector.analysis.diagnosis.steps.table import StepTable
 
 
-def saved_ns(table: StepTable, own_ns: Values, fixed_ns: Values) -> Values:
-    """By column, how much shorter a step is if the workers' own times are `fixed_ns` and not `own_ns`."""
+def saved_ns(table: StepTable, own_ns: Values, fixed_ns: Values, *, may_be_hidden: bool = True) -> Values:
+    """By column, how much shorter a step is if the workers' own times are `fixed_ns` and not `own_ns`.
+
+    In a pipeline, a delay may be hidden in time in which the worker would have waited for another stage anyway.
+    """
     overlap = _overlap(table)
     needed_ns = _critical_ns(table, own_ns, overlap)
-    if table.peers.in_pipeline:
-        # A delay may fall into time in which the worker would have waited for another stage, and then it costs less.
+    if table.peers.in_pipeline and may_be_hidden:
         needed_ns = np.minimum(needed_ns, table.run_ns)
     saved: Values = np.maximum(needed_ns - _critical_ns(table, fixed_ns, overlap), 0)
     return saved

@@ -35,3 +35,16 @@ def test_taking_turns_at_a_cpu_is_no_uneven_work():
 
 def test_the_slowest_of_very_many_is_no_imbalance():
     assert LiveRun(500, 40, noise=0.03).findings() == []
+
+
+def test_uneven_work_that_slows_two_workers_by_a_tenth_is_found():
+    run = LiveRun(2, 110, noise=0.005)
+    run.add(EXTRA_OPS, 22 * run.rng.uniform(size=(2, 50)) ** 2, steps=slice(60, None))
+    (found,) = run.findings()
+    assert (found.kind, found.since_step) == (FindingKind.IMBALANCE, pytest.approx(60, abs=5))
+
+
+def test_much_added_work_that_varies_a_little_is_a_regression():
+    run = LiveRun(2, 110, noise=0.005)
+    run.add(EXTRA_OPS, run.rng.uniform(70, 90, (2, 50)), steps=slice(60, None))
+    assert [one.kind for one in run.findings()] == [FindingKind.REGRESSION]

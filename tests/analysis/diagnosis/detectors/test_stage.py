@@ -1,7 +1,7 @@
 import pytest
 
 from collector.analysis.diagnosis.findings import FindingKind
-from tests.analysis.diagnosis.live_runs import ALL, EXTRA_OPS, MICROBATCHES, PYTHON, TRANSFER, LiveRun
+from tests.analysis.diagnosis.live_runs import ALL, EXTRA_OPS, MICROBATCHES, MS, PYTHON, TRANSFER, LiveRun
 
 
 def found_in(run):
@@ -47,3 +47,25 @@ def test_the_only_worker_of_a_stage_that_turns_slow_is_a_straggler_from_the_firs
 
 def test_even_stages_are_no_finding():
     assert found_in(LiveRun(8, 100, stages=4).with_routine()) == []
+
+
+def overlapping_better_than_stated(steps):
+    """Its steps are shorter than a replay with the stated number of micro-batches."""
+    run = LiveRun(4, steps, stages=2)
+    run.vitals["microbatches"] = 2
+    return run
+
+
+def test_a_delay_wins_back_no_more_than_the_step_has_lost():
+    run = overlapping_better_than_stated(60).add(PYTHON, 80, workers=3)
+    (found,) = run.findings()
+    step_ms = run.profile().steps["duration_ns"].mean() / MS
+    # Without the delay, the replay has 95 ms for one stage and half of that for the other.
+    assert found.share == pytest.approx(1 - 1.5 * 95 / step_ms, rel=0.1)
+
+
+def test_the_end_of_a_hidden_delay_is_no_regression():
+    run = LiveRun(8, 100, stages=2, noise=0.005)
+    run.vitals["microbatches"] = 4
+    run.add(TRANSFER, 12).add(PYTHON, 120, workers=[0, 4], steps=slice(40))
+    assert FindingKind.REGRESSION not in [one.kind for one in run.findings()]
