@@ -17,7 +17,8 @@ __all__ = ["Entry", "FileJournal", "Journal", "answer_callers", "open_journal"]
 _MOST_UNREAD = 8  # entries that stay in memory for the reader
 _GROUP_BYTES = 8 * 2**20
 _SMALL_GROUP_BYTES = 64 * 2**10
-_LINGER_SECONDS = 0.003
+_LINGER_SECONDS_PER_CALLER = 0.0015
+_MOST_LINGER_SECONDS = 0.012
 
 
 class _Group(NamedTuple):
@@ -120,10 +121,10 @@ class FileJournal:
     async def commit_groups(self) -> None:
         """Commits what callers append, until it is cancelled."""
         loop = asyncio.get_running_loop()
-        many_small_calls = False
+        linger_seconds = 0.0
         while await self._has_waiting.wait():
-            if many_small_calls:  # a commit costs more than a small call does, so let more callers join it
-                await asyncio.sleep(_LINGER_SECONDS)
+            if linger_seconds:
+                await asyncio.sleep(linger_seconds)
             group = self._next_group()
             position = self._end + 1
             try:
@@ -131,8 +132,7 @@ class FileJournal:
             except Exception as error:  # of any kind, or every later caller would wait for ever
                 answer_callers(group.callers, error)
                 continue
-            several_callers = len(group.callers) + len(self._waiting) > 1
-            many_small_calls = several_callers and group.size_bytes < _SMALL_GROUP_BYTES
+            linger_seconds = self._linger_after(group)
             self._end = position
             self._unread[position] = Entry(position, group.records)
             self._unread.pop(position - _MOST_UNREAD, None)
@@ -142,6 +142,13 @@ class FileJournal:
 
     def close(self) -> None:
         self._writer.close()
+
+    def _linger_after(self, group: _Group) -> float:
+        """A commit costs more than a small call does. So the more such calls there are, the longer others may join."""
+        callers = len(group.callers) + len(self._waiting)
+        if callers < 2 or group.size_bytes >= _SMALL_GROUP_BYTES:
+            return 0.0
+        return min(callers * _LINGER_SECONDS_PER_CALLER, _MOST_LINGER_SECONDS)
 
     def _next_group(self) -> _Group:
         records: list[bytes] = []
