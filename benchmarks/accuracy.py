@@ -1,7 +1,7 @@
 """How well `diagnose` finds faults in ordinary jobs that run under `exec` with no flag. It takes two hours.
 
 `python -m benchmarks.accuracy FOLDER` keeps the recordings in that folder, so that a changed detector can be scored
-without running the jobs again. Thresholds are fixed on the jobs of seeds 1 and 2. The default is for reporting only.
+without running the jobs again. Thresholds are fixed on the jobs of seeds 1 to 3. The default is for reporting only.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from collector.analysis.diagnosis.diagnose import diagnose
 from collector.analysis.diagnosis.findings import Finding
 from collector.analysis.diagnosis.job import Job
 
-REPORTING_SEED = 3
+REPORTING_SEED = 4
 ROUNDS, HEALTHY_RUNS = 4, 20
 SIMULATED_PER_REAL = 10
 SIMULATED_RANKS = (8, 16, 32, 64) * 5 + (128, 256, 1000)
