@@ -66,6 +66,7 @@ class LiveRun:
         factor = np.exp(noise * (0.9 * bursts[:, 1:] + 0.45 * bursts[:, :-1]))
         self.ms = {activity: ms * factor for activity, ms in _USUAL_MS.items()}
         self.transfer_ms = 5 * self.rng.lognormal(0, 5 * noise, steps)
+        self.profiled = []
         self.vitals = {"rss_bytes": 500 * MIB + self.rng.integers(MIB, size=self.shape)}
 
     def add(self, activity, ms, *, workers=ALL, steps=ALL):
@@ -110,6 +111,7 @@ class LiveRun:
         names = [f"rank-{rank}" for rank in range(workers)]
         keys = np.array([worker_key(name) for name in names], np.uint64)
         rows = _rows(keys, step_ns, vitals)
+        rows = rows.with_columns(profiled=np.isin(rows["step"], self.profiled).astype(rows["profiled"].dtype))
         profile = Profile(
             workers={name: self._worker(rank, steps) for rank, name in enumerate(names)},
             step_numbers=Ranges([0, steps]),

@@ -96,8 +96,9 @@ def first_slow_step(table: StepTable, excess_ns: Values, span: Span, level_ns: f
         sides = np.split(smooth, [span.start - around.start])
         ramp = fit_ramp(smooth)
         error_of_jump = sum(np.nansum((side - median(side)) ** 2) for side in sides)
-        if ramp.squared_error < _BETTER_FIT * error_of_jump:
-            return int(table.first_step[around.start + ramp.start])
+        began = around.start + ramp.start
+        if began <= span.start and ramp.squared_error < _BETTER_FIT * error_of_jump:
+            return int(table.first_step[began])
     return since_step(table, excess_ns, span, 0, max(level_ns, 1))
 
 

@@ -37,8 +37,11 @@ class LongStep:
     slowest: int
 
 
-def find_long_steps(table: StepTable) -> list[LongStep]:
-    """In step order. Long steps that follow each other for one unplanned reason are one."""
+def find_long_steps(table: StepTable, is_alike: Mask) -> list[LongStep]:
+    """In step order. Long steps that follow each other for one unplanned reason are one.
+
+    In the columns that are not alike, only planned work counts.
+    """
     if len(table) <= _WARM_UP_STEPS:
         return []
     planned_ns = highest(table.planned_ns, axis=0)
@@ -60,7 +63,7 @@ def find_long_steps(table: StepTable) -> list[LongStep]:
 
     lost_ns = unplanned_ns - usual_ns
     least_ns = np.maximum(_LONGER_BY * usual_ns, max(_SPREADS * spread(lost_ns), _LEAST_NS))
-    is_long = is_warm & (table.steps == 1) & (lost_ns > least_ns) & (planned_ns < lost_ns)
+    is_long = is_alike & is_warm & (table.steps == 1) & (lost_ns > least_ns) & (planned_ns < lost_ns)
     found += _joined(_unplanned(table, _latest(is_long), lost_ns, usual_ns), len(table))
     return sorted(found, key=lambda one: one.column)
 

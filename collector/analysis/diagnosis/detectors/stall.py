@@ -35,9 +35,12 @@ _MAX_FINDINGS = 8
 
 
 def find_stalls(job: Job, earlier: Sequence[Finding]) -> Verdict:
-    table = job.pace.table
+    # Planned work has its own vitals, so it counts in steps that the profiler has slowed too.
+    is_kept = job.table.is_alike | job.table.planned_ns.any(axis=0)
+    table = job.table.take(is_kept)
+    is_alike = job.table.is_alike[is_kept]
     steps = int(table.steps.sum())
-    long_steps = [one for one in find_long_steps(table) if not _is_known(table, one, earlier)]
+    long_steps = [one for one in find_long_steps(table, is_alike) if not _is_known(table, one, earlier)]
 
     by_source: dict[tuple[Cause | None, tuple[int, ...]], list[LongStep]] = defaultdict(list)
     for one in long_steps:
@@ -56,7 +59,7 @@ def find_stalls(job: Job, earlier: Sequence[Finding]) -> Verdict:
             stalls += [series] if _recurs(table, series) else [[one] for one in series if _is_costly(table, one)]
 
     stalls.sort(key=_lost_ns, reverse=True)
-    findings = [_finding(job, series) for series in stalls[:_MAX_FINDINGS]]
+    findings = [_finding(job, table, series) for series in stalls[:_MAX_FINDINGS]]
     # Stack samples may show planned work that no vital did.
     findings = [one for one in findings if one.cause not in PLANNED or one.share > _MIN_SHARES[one.cause]]
     if steps <= _MIN_STEPS:
@@ -125,8 +128,7 @@ def _wall_ns(table: StepTable, series: Sequence[LongStep]) -> float:
     return len(series) * _period(table, series) * usual_ns + _lost_ns(series)
 
 
-def _finding(job: Job, series: Sequence[LongStep]) -> Finding:
-    table = job.pace.table
+def _finding(job: Job, table: StepTable, series: Sequence[LongStep]) -> Finding:
     workers = _usual_culprits(series)
     names = [table.workers[worker] for worker in workers]
     lost_ns = _lost_ns(series) / len(series)

@@ -31,6 +31,7 @@ _MAX_CELLS = 2_000_000  # beyond which the oldest columns are left out
 _RECENT_COLUMNS = 200
 _OVERLOADED = 0.2
 _USUAL_COLUMNS = 15
+_NO_LONGER = 1.05
 _ABSENT = -1
 
 
@@ -192,13 +193,22 @@ class StepTable:
         """The columns in which any worker has a value."""
         return self.take(np.flatnonzero(np.any(~np.isnan(matrix), axis=0)))
 
-    def alike(self) -> "StepTable":
-        """Profiling slows a step, so this has the profiled steps or the others, whichever there are more of lately."""
+    @cached_property
+    def is_alike(self) -> Mask:
+        """Profiling slows a step, so this marks the profiled steps or the others, whichever are more of late."""
+        # A finding asks for a capture. It would lose its latest step, and so be withdrawn, if that could not stay.
+        is_no_longer = np.r_[False, self.run_ns[1:] <= _NO_LONGER * self.run_ns[:-1]][: len(self)]
+        follows_a_plain_step = np.r_[False, ~self.near_profiled[:-1]][: len(self)]
+        is_unaffected = ~self.near_profiled | (~self.profiled & follows_a_plain_step & is_no_longer)
+
         recent = slice(-_RECENT_COLUMNS, None)
-        for columns in (~self.near_profiled, ~self.profiled):
+        for columns in (is_unaffected, ~self.profiled):
             if 3 * np.count_nonzero(columns[recent]) > len(columns[recent]):
-                return self.take(columns)
-        return self.take(self.profiled)
+                return np.asarray(columns)
+        return self.profiled
+
+    def alike(self) -> "StepTable":
+        return self.take(self.is_alike)
 
     def with_own_times(self) -> "StepTable":
         """The steps in which workers can be compared: their wait is known, and all profiled them or none did.

@@ -63,3 +63,9 @@ def test_an_op_that_doubles_is_found_with_six_noisy_steps_on_each_side():
 def test_too_few_steps_are_not_judged():
     kinds = {one.kind for one in diagnose(Job(LiveRun(4, 7).profile())).not_judged}
     assert kinds == set(FindingKind) - {FindingKind.HANG, FindingKind.DIED, FindingKind.STAGE}
+
+
+def test_the_capture_that_a_finding_asks_for_does_not_withdraw_it():
+    run = LiveRun(2, 60, noise=0.005).add(PYTHON, 50, steps=slice(43, None)).add(PYTHON, 300, steps=49)
+    run.profiled = [49]
+    assert [[one.since_step for one in run.findings(until)] for until in range(49, 54)] == [[43]] * 5

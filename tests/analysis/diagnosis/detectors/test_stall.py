@@ -73,3 +73,12 @@ def test_the_jitter_of_very_short_steps_is_no_stall(ms, kinds):
     run.ms = {activity: times_ms / 1000 for activity, times_ms in run.ms.items()}
     run.transfer_ms /= 1000
     assert [one.kind for one in run.add(SLEEP, ms, steps=every(12)).findings()] == kinds
+
+
+@pytest.mark.parametrize("profiled", [62, 63])
+def test_a_checkpoint_in_or_beside_a_profiled_step_counts(profiled):
+    run = LiveRun(4, 97).add(CHECKPOINT, 200, workers=3, steps=slice(47, None, 15))
+    run.profiled = [profiled]
+    (found,) = run.findings()
+    assert (found.kind, found.evidence.steps) == (FindingKind.STALL, (47, 62, 77, 92))
+    assert found.share == pytest.approx(200 / 1700, rel=0.1)

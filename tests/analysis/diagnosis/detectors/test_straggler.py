@@ -168,3 +168,10 @@ def test_many_slow_workers_among_many_noisy_ones_are_all_named():
     run = LiveRun(200, 60, noise=0.05).add(INPUT, 20, workers=slice(40), steps=slice(20, None))
     named = {name for one in run.findings() for name in one.workers}
     assert named == {f"rank-{rank}" for rank in range(40)}
+
+
+def test_an_excess_that_grows_a_little_later_on_does_not_begin_then():
+    run = LiveRun(3, 50, noise=0.001).add(PYTHON, 30, workers=1, steps=slice(2, None))
+    run.add(PYTHON, [0.2 * step for step in range(20)], workers=1, steps=slice(30, None))
+    (found,) = run.findings()
+    assert found.since_step == 2
