@@ -4,7 +4,13 @@ import gc
 import operator
 import sys
 import threading
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, repeat, takewhile
 from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 RawFrame = tuple[CodeType, int]
 """Code, and the offset of the instruction that runs. Unlike a frame, it keeps none of the job's variables alive."""
@@ -42,25 +48,29 @@ def sendable(text: str) -> str:
 
 
 def _walk(frame: FrameType | None) -> list[RawFrame]:
-    stack = []
-    for _ in range(MAX_DEPTH):
-        if frame is None:
-            break
-        stack.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
-    stack.reverse()
-    return stack
+    # The frame, its `f_back`, that one's `f_back`, and so on. These iterators run no Python code.
+    start: Any = frame
+    callers = accumulate(repeat("f_back", MAX_DEPTH - 1), getattr, initial=start)
+    frames: list[Any] = _without_collections(partial(list, takewhile(bool, callers)))
+    return [(one.f_code, one.f_lasti) for one in reversed(frames)]
 
 
 def _current_frames() -> dict[int, FrameType]:
-    frames: dict[int, FrameType]
-    if sys.version_info[:2] == (3, 11) and gc.isenabled():
-        # Python 3.11 can deadlock if it collects garbage within this call (CPython issue 106883). `map` makes the
-        # three calls with no bytecode between them, so no other thread ever sees the collector switched off.
-        calls = (gc.disable, sys._current_frames, gc.enable)
-        _, frames, _ = map(operator.methodcaller("__call__"), calls)
-    else:
-        frames = sys._current_frames()
-    # The caller's own entry is this frame, which holds `frames`. That cycle would keep the job's frames alive.
+    frames = _without_collections(sys._current_frames)
+    # The caller's own entry leads to this frame, which holds `frames`. That cycle would keep the job's frames alive.
     frames.pop(threading.get_ident(), None)
     return frames
+
+
+def _without_collections(call: Callable[[], T]) -> T:
+    """Makes a call that creates the frame objects of other threads, and that runs no Python code.
+
+    Python 3.11 may collect garbage while it creates one. It can then deadlock (CPython issue 106883), or let the other
+    thread leave that frame, which corrupts memory.
+    """
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return call()
+    # `map` makes the three calls with no bytecode between them, so no other thread sees the collector switched off.
+    results = list(map(operator.methodcaller("__call__"), (gc.disable, call, gc.enable)))
+    result: T = results.pop(1)
+    return result
