@@ -48,6 +48,8 @@ def sendable(text: str) -> str:
 
 
 def _walk(frame: FrameType | None) -> list[RawFrame]:
+    if frame is None:
+        return []
     # The frame, its `f_back`, that one's `f_back`, and so on. These iterators run no Python code.
     start: Any = frame
     callers = accumulate(repeat("f_back", MAX_DEPTH - 1), getattr, initial=start)

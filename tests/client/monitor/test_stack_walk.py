@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+from collector.client.monitor.frames import stack_of
+
 # Each collection on the sampler's thread lets the job go on, as a slow finalizer or a switch of the GIL would.
 JOB = """
 import gc, sys, threading, time
@@ -37,3 +39,7 @@ assert all(stack[0][0].co_name == "<module>" for stack in stacks)
 def test_a_collection_while_a_stack_is_read_does_not_crash_the_job():
     done = subprocess.run([sys.executable, "-c", JOB], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_thread_that_has_ended_has_no_stack():
+    assert stack_of(None) == []
